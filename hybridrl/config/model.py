@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hybridrl.algorithms import LR_SCHEDULES, lr_factor
+from hybridrl.config.megatron import MegatronConfig
 from hybridrl.options import Section, option, section
+
+STRATEGIES = ("fsdp2", "megatron")
 
 
 @dataclass
@@ -69,13 +72,16 @@ class FSDPConfig(Section):
     param_offload: bool = option(False, "Keep the parameters in host memory between this role's calls.")
     optimizer_offload: bool = option(False, "Keep the optimizer's state in host memory between updates.")
     reshard_after_forward: bool = option(True, "Free a layer's gathered weights between forward and backward.")
+    fsdp_size: int = option(-1, "Ranks that share one copy of the model; -1, all of them.", at_least=-1)
+    ulysses_sequence_parallel_size: int = option(1, "Ranks that each micro-batch's tokens are split over.", at_least=1)
 
 
 @dataclass
 class UpdateConfig(Section):
     """How a role that learns walks through a step's batch."""
 
-    strategy: str = option("fsdp2", "The training back end; `fsdp` means `fsdp2`.", choices=("fsdp2",))
+    strategy: str = option("fsdp2", "The training back end; `fsdp` means `fsdp2`.", choices=STRATEGIES)
+    megatron: MegatronConfig = section(MegatronConfig)
     optim: OptimConfig = section(OptimConfig)
     ppo_mini_batch_size: int = option(256, "Prompts in one optimizer update.", at_least=1)
     ppo_epochs: int = option(1, "Passes over each step's batch.", at_least=1)

@@ -1,8 +1,9 @@
 """The `actor_rollout_ref.rollout` section."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from hybridrl.config.model import InferenceConfig
+from hybridrl.config.model import InferenceConfig, PlacementConfig
 from hybridrl.options import Section, option, section
 
 
@@ -16,8 +17,39 @@ class ValidationSampling(Section):
 
 
 @dataclass
-class RolloutConfig(InferenceConfig):
-    name: str = option("native", "The generation back end; `hf` means `native`.", choices=("native",))
+class EngineArguments(Section):
+    vllm: dict[str, Any] = option({}, "Further options of `vllm serve`, with underscores for dashes.")
+    sglang: dict[str, Any] = option({}, "Further options of SGLang's server, with underscores for dashes.")
+
+
+@dataclass
+class SyncConfig(Section):
+    transport: str = option(
+        "auto",
+        "How weights reach the rollout; `auto` takes the fastest that the placement allows.",
+        choices=("auto", "in_place", "ipc", "collective", "checkpoint"),
+    )
+    bucket_mb: float = option(1024.0, "Weights travel in buckets of at most this many MiB.", at_least=0.001)
+    folder: str | None = option(
+        None, "Where the `checkpoint` transport writes; the rollout must see it too. Unset, in the run folder."
+    )
+
+
+@dataclass
+class RolloutConfig(InferenceConfig, PlacementConfig):
+    name: str = option(
+        "native", "The generation back end; `hf` means `native`.", choices=("native", "vllm", "sglang")
+    )
+    tensor_model_parallel_size: int = option(1, "Workers that make up one vLLM or SGLang replica.", at_least=1)
+    urls: list[str] = option([], "vLLM or SGLang servers that you run, one for each replica; empty, they are started.")
+    python: str | None = option(None, "The Python that runs vLLM or SGLang; unset, the worker's own.")
+    engine_kwargs: EngineArguments = section(EngineArguments)
+    enforce_eager: bool = option(False, "Keep vLLM or SGLang from compiling the model and capturing CUDA graphs.")
+    quantization: str | None = option(None, "Give vLLM or SGLang weights in FP8, scaled by block.", choices=("fp8",))
+    sync: SyncConfig = section(SyncConfig)
+    timeout: float = option(
+        1800.0, "Seconds in which vLLM or SGLang must start, answer a call, or finish one of its requests.", above=0
+    )
     n: int = option(1, "Responses to each training prompt.", at_least=1)
     temperature: float = option(1.0, "Temperature of sampling, and so of every log-prob in training.", above=0)
     top_k: int = option(-1, "Sample among this many likeliest tokens; 0 or -1, among all.", at_least=-1)

@@ -5,7 +5,9 @@ from typing import Any
 
 from hybridrl.algorithms import ActorLossConfig, AlgoConfig, CriticLossConfig, estimator_inputs
 from hybridrl.config.data import DataConfig
+from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import (
+    STRATEGIES,
     FSDPConfig,
     InferenceConfig,
     ModelConfig,
@@ -21,8 +23,18 @@ from hybridrl.reward.manager import REWARD_MANAGERS
 
 
 @dataclass
+class RouterReplayConfig(Section):
+    mode: str = option(
+        "disabled",
+        "In a mixture of experts, update with the experts chosen by the old-log-prob pass (`R2`) or the rollout (`R3`).",
+        choices=("disabled", "R2", "R3"),
+    )
+
+
+@dataclass
 class ActorConfig(ActorLossConfig, UpdateConfig):
     fsdp_config: FSDPConfig = section(FSDPConfig)
+    router_replay: RouterReplayConfig = section(RouterReplayConfig)
     skip_zero_advantage: bool = option(True, "Leave out sequences without advantage, if no loss term needs them.")
     skip_old_log_prob: bool = option(
         True, "Take old log-probs from the update itself where its weights are the old ones."
@@ -39,6 +51,7 @@ class RefModelConfig(Section):
 @dataclass
 class RefConfig(InferenceConfig, PlacementConfig):
     model: RefModelConfig = section(RefModelConfig)
+    megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
 
 
@@ -60,7 +73,9 @@ class CriticConfig(CriticLossConfig, TrainedRoleConfig):
 class RewardModelConfig(PlacementConfig):
     enable: bool = option(False, "Score responses with a Hugging Face sequence classifier.")
     model: ModelConfig = section(ModelConfig)
+    strategy: str = option("fsdp2", "The back end that runs it.", choices=STRATEGIES)
     fsdp: FSDPConfig = section(FSDPConfig)
+    megatron: MegatronConfig = section(MegatronConfig)
     weight: float = option(1.0, "The factor on its score.")
     label: str | None = option(None, "For a model with several classes: the one whose probability is the score.")
     max_length: int | None = option(

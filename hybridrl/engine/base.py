@@ -1,7 +1,7 @@
 """The contract of a training back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -12,6 +12,11 @@ from hybridrl.protocol import DataProto
 
 # What an engine reads of a batch. Lengths come from `attention_mask` alone, never from token ids.
 TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid")
+
+# A column of objects: for each row, the experts chosen at its first n tokens, as an int16 array of shape
+# (n, layers with experts, experts per token). An engine that finds it in a batch routes by it. As an output of `infer`,
+# it is a list of such arrays.
+ROUTING = "routed_experts"
 
 # What a model puts out, and so the outputs that can be asked of its engine:
 #   tokens  `log_probs`, `entropy`, `sum_pi_squared`, and `kl`, the exact KL to the engine's reference
@@ -48,6 +53,8 @@ class Engine(ABC):
     """Every method is collective: all ranks call it, each with its own rows, of which it may have none."""
 
     reference: "Engine | None" = None  # The second model of the `kl` output; unset, this one without its adapter.
+    data_rank: int  # Ranks that split one model or one sequence have the same number, and get the same rows.
+    reports: bool  # True on one rank of each `data_rank`. Per-token outputs mean something only there.
 
     @abstractmethod
     def infer(
@@ -91,3 +98,14 @@ class Engine(ABC):
     @abstractmethod
     def load(self, path: str) -> None:
         """Replace the weights by those that `save` wrote."""
+
+    def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
+        """Write the weights, the optimizer and the random state into a local folder, each rank its own files.
+
+        The function returned ends the writing. With `background` it may run on another thread while training goes on.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot save its training state.")
+
+    def load_state(self, path: str) -> None:
+        """Go on from what `save_state` wrote, under any layout. No code from the files is run."""
+        raise NotImplementedError(f"{type(self).__name__} cannot load a training state.")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedModelConfig
+from hybridrl.engine import sharded_state
 from hybridrl.engine.base import Engine, Head, LossFn, MicroBatching
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, load_model
@@ -49,6 +50,7 @@ class FSDPEngine(Engine):
         label: int = 0,
     ) -> None:
         self.config, self.optim, self.device = model, optim, device
+        self.data_rank, self.reports = dist.get_rank(), True
         self.dtype = resolve_dtype(model.compute_dtype, device)
         self.master_dtype = torch.float32 if optim else self.dtype
         self.model = load_model(model, self.master_dtype, head)
@@ -215,6 +217,12 @@ class FSDPEngine(Engine):
             trained = {name: self._whole(p).cpu() for name, p in self.model.named_parameters() if p.requires_grad}
             if dist.get_rank() == 0:
                 self.lora.save(trained, Path(path, "lora_adapter"))
+
+    def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
+        return sharded_state.save(self.model, self.optimizer, path, background)
+
+    def load_state(self, path: str) -> None:
+        sharded_state.load(self.model, self.optimizer, path)
 
     @torch.no_grad()
     def load(self, path: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 
 
@@ -26,6 +27,7 @@ class GenerationRequest:
     params: SamplingParams
     seed: int = 0
     request_id: str = ""
+    with_routing: bool = False  # Also return the experts that each token went to.
 
 
 @dataclass
@@ -36,6 +38,8 @@ class GenerationResult:
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # Of the weights that drew each token.
     finish_reason: Literal["stop", "length", "abort"] | None = None
+    # As a row of the `routed_experts` column: for the prompt, and every drawn token but the last.
+    routed_experts: np.ndarray | None = None
 
 
 class Rollout(ABC):

@@ -1,0 +1,89 @@
+"""What differs between the engines that run as HTTP servers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from hybridrl.config.rollout import RolloutConfig
+from hybridrl.rollout.base import GenerationRequest, GenerationResult
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """What a replica serves."""
+
+    config: RolloutConfig
+    folder: str  # A tokenizer and a `config.json`, with `quantization_config` under FP8, and no weights.
+    dtype: torch.dtype
+    device: str
+    vocab_size: int  # The tokenizer's. Logits beyond it are neither sampled nor counted in a log-prob.
+    max_length: int  # Of a prompt and its response.
+    lora_rank: int = 0
+    sleeps: bool = False  # It shares its devices with the trainer, and gives their memory back.
+    with_routing: bool = False
+
+
+class Http(Protocol):
+    """Calls return the JSON of the answer, or None if it is no JSON. A status of 400 or more raises `HttpError`."""
+
+    async def get(self, path: str) -> Any: ...
+
+    async def post(self, path: str, body: Any = None) -> Any: ...
+
+
+class EngineAdapter(ABC):
+    """One engine's command line and routes. It keeps no queue and makes no retry: `ServerRollout` does."""
+
+    name: ClassVar[str]  # Of the back end, its package and our extra.
+    versions: ClassVar[str]  # The supported range, as in a requirement.
+
+    def __init__(self, spec: ServerSpec, http: Http) -> None:
+        self.spec, self.http = spec, http
+
+    @abstractmethod
+    def launch(self, port: int) -> tuple[list[str], dict[str, str]]:
+        """Arguments of `python`, and environment variables, that start a server on this port of 127.0.0.1."""
+
+    @abstractmethod
+    async def ping(self) -> None:
+        """Raise unless the server is up. It must be cheap, and work while the engine sleeps."""
+
+    @abstractmethod
+    async def version(self) -> str: ...
+
+    @abstractmethod
+    async def connect(self) -> int:
+        """Refuse a server whose settings would break the contract. Returns its tensor-parallel size."""
+
+    @abstractmethod
+    async def complete(self, request: GenerationRequest, adapter: str | None) -> GenerationResult:
+        """One request, under the LoRA adapter of that name. `versions` is left empty."""
+
+    @abstractmethod
+    async def abort(self, request_ids: Collection[str]) -> None:
+        """Make `complete` return what these requests have so far. Unknown ids are ignored."""
+
+    @abstractmethod
+    async def receive(self, order: dict[str, Any]) -> list[dict[str, Any]]:
+        """Run `hybridrl.transport.receiver.receive` in each worker of the idle engine. Returns their receipts by rank."""
+
+    @abstractmethod
+    async def load_adapter(self, name: str, folder: str, previous: str | None) -> None:
+        """Serve the PEFT adapter in `folder` under `name`, and drop the previous one."""
+
+    @abstractmethod
+    async def drop_cache(self) -> None:
+        """Forget every cached prefix, or raise."""
+
+    @abstractmethod
+    async def sleep(self, keep_weights: bool) -> None:
+        """Free the KV cache and the weights' memory. With `keep_weights`, they are back after `wake_weights`."""
+
+    @abstractmethod
+    async def wake_weights(self) -> None: ...
+
+    @abstractmethod
+    async def wake_cache(self) -> None: ...
