@@ -80,8 +80,21 @@ class Engine(ABC):
         """Clear the gradient without applying it."""
 
     @abstractmethod
-    def named_weights(self, dtypes: Mapping[str, torch.dtype] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors by Hugging Face name, gathered one at a time. Tied ones come once; adapters are merged."""
+    def named_weights(
+        self, dtypes: Mapping[str, torch.dtype] | None = None, *, changed_only: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors by Hugging Face name, gathered one at a time. Tied ones come once; adapters are merged.
+
+        `changed_only` leaves out those that training cannot change: under LoRA, the layers without an adapter.
+        """
+
+    def adapter_config(self) -> dict[str, Any] | None:
+        """What PEFT's `adapter_config.json` holds; None without LoRA."""
+        return None
+
+    def adapter_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors under the names of PEFT's `adapter_model.safetensors`."""
+        raise NotImplementedError(f"{type(self).__name__} has no adapter.")
 
     @abstractmethod
     def without_adapter(self) -> AbstractContextManager[None]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,19 +18,17 @@ from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedM
 from hybridrl.engine import sharded_state
 from hybridrl.engine.base import Engine, Head, LossFn, MicroBatching
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
-from hybridrl.engine.hf_model import distinct_weights, load_model
+from hybridrl.engine.hf_model import distinct_weights, load_model, recompute_layers
 from hybridrl.engine.logprobs import LogitMap
 from hybridrl.engine.lora import Lora
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
+from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
 from hybridrl.engine.token_model import TokenModel
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 
 logger = logging.getLogger(__name__)
-
-# A rank that has run out of rows computes this, so that it keeps joining the others' collectives.
-_FILLER = [Row(np.zeros(2, np.int64), 1, np.zeros(1, np.int64))]
 
 
 class FSDPEngine(Engine):
@@ -62,7 +59,7 @@ class FSDPEngine(Engine):
         if optim is None:
             self.module.requires_grad_(False)
         elif self._recomputes():
-            self.model.activation_checkpointing_enable()
+            recompute_layers(self.model)
         # With one rank and one precision there is nothing to gather or cast, and FSDP would only copy.
         if dist.get_world_size() > 1 or self.master_dtype != self.dtype:
             self._shard(fsdp)
@@ -111,10 +108,7 @@ class FSDPEngine(Engine):
         plan = plan_micro_batches(
             rows, micro or MicroBatching(), packed=self.module.packed, share=self.module.share_prefixes
         )
-        count = torch.tensor(max(1, len(plan)))
-        dist.all_reduce(count, dist.ReduceOp.MAX)
-        for picked in plan + [[]] * (int(count) - len(plan)):
-            yield picked, [rows[i] for i in picked] or _FILLER
+        return in_step(rows, plan)
 
     def _forward(self, rows: list[Row], width: int, outputs: Sequence[str]) -> dict[str, torch.Tensor]:
         if "kl" not in outputs:
@@ -159,13 +153,12 @@ class FSDPEngine(Engine):
                 batch.meta_info.get("global_batch_info", {}),
             )
             loss.backward()
-            for name, value in metrics.items():
-                totals[name] = totals.get(name, 0) + (value.detach() if torch.is_tensor(value) else value)
+            add_metrics(totals, metrics)
             for name in observe:
                 observed[name][picked] = outputs[name].detach()
         if "kl" in loss_fn.outputs:
             self._reset()
-        return _sum_over_ranks(totals), {name: values.cpu() for name, values in observed.items()}
+        return sum_over_ranks(totals), {name: values.cpu() for name, values in observed.items()}
 
     @torch.no_grad()
     def optimizer_step(self, lr: float) -> float:
@@ -187,13 +180,26 @@ class FSDPEngine(Engine):
     def zero_grad(self) -> None:
         self.module.zero_grad(set_to_none=True)
 
-    def named_weights(self, dtypes: Mapping[str, torch.dtype] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    def named_weights(
+        self, dtypes: Mapping[str, torch.dtype] | None = None, *, changed_only: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         dtypes = dtypes or {}
         for name, weight in distinct_weights(self.model):
             if self.lora is None:
                 yield name, self._whole(weight, dtypes.get(name))
+            elif changed_only and not self.lora.changes(name):
+                continue
             elif merged := self.lora.merged(name, weight, self._whole):
                 yield merged[0], merged[1].to(dtype=dtypes.get(merged[0]))
+
+    def adapter_config(self) -> dict[str, Any] | None:
+        return self.lora.json() if self.lora else None
+
+    def adapter_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        if self.lora is None:
+            raise HybridRLError("This model has no adapter.")
+        for name, saved in self.lora.saved_names.items():
+            yield saved, self._whole(self.model.get_parameter(name))
 
     def _whole(self, weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         tensor = weight.detach().to(self.device, dtype)
@@ -214,7 +220,7 @@ class FSDPEngine(Engine):
         if dist.get_rank() == 0:
             self.model.save_pretrained(Path(path, "huggingface"), state_dict=weights)
         if self.lora:
-            trained = {name: self._whole(p).cpu() for name, p in self.model.named_parameters() if p.requires_grad}
+            trained = {name: tensor.cpu() for name, tensor in self.adapter_weights()}
             if dist.get_rank() == 0:
                 self.lora.save(trained, Path(path, "lora_adapter"))
 
@@ -242,9 +248,3 @@ class FSDPEngine(Engine):
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _sum_over_ranks(metrics: dict[str, Any]) -> dict[str, float]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, {name: float(value) for name, value in metrics.items()})
-    return {name: sum(part.get(name, 0.0) for part in gathered) for each in gathered for name in each}

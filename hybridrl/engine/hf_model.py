@@ -98,6 +98,11 @@ def empty_model(model: ModelConfig, dtype: torch.dtype, device: torch.device) ->
     return built.eval().requires_grad_(False)
 
 
+def recompute_layers(model: Any) -> None:
+    # The method's name depends on the version of transformers.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+
+
 def distinct_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters and saved buffers; a tied one comes once, under its first name."""
     seen = set()

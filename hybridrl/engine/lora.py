@@ -1,5 +1,6 @@
 """LoRA adapters, through PEFT."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,7 @@ class Lora:
         if head is not None:
             model.score = head
         self.config.task_type, self.config.modules_to_save = ("SEQ_CLS", ["score"]) if head else ("CAUSAL_LM", None)
-        self._trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        self.saved_names = {name: _saved_name(name) for name, p in model.named_parameters() if p.requires_grad}
         # Or transformers would save the merged weights as if they were an adapter.
         vars(model).pop("peft_config", None)
         model._hf_peft_config_loaded = False
@@ -70,6 +71,10 @@ class Lora:
             for layer, scale in zip(self.layers.values(), scales, strict=True):
                 layer.scaling[_ADAPTER] = scale
 
+    def changes(self, name: str) -> bool:
+        """Whether training changes the merged form of this weight."""
+        return name in self.saved_names or name.removesuffix(".base_layer.weight") in self.layers
+
     def merged(
         self, name: str, weight: torch.Tensor, whole: Callable[[torch.Tensor], torch.Tensor]
     ) -> tuple[str, torch.Tensor] | None:
@@ -77,22 +82,26 @@ class Lora:
         if ".lora_" in name:
             return None
         tensor = whole(weight)
-        if layer := self.layers.get(name.removesuffix(".base_layer.weight")):
+        layer = self.layers.get(name.removesuffix(".base_layer.weight"))
+        if layer is not None and layer.scaling[_ADAPTER]:
             delta = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
             tensor = tensor.add(delta.T if layer.fan_in_fan_out else delta, alpha=layer.scaling[_ADAPTER])
         return name.replace(".base_layer.", "."), tensor
 
+    def json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(self.config.to_dict(), default=sorted))
+
     def save(self, trained: dict[str, torch.Tensor], folder: Path) -> None:
         self.config.save_pretrained(str(folder))
-        save_file({_saved_name(name): tensor.contiguous() for name, tensor in trained.items()}, folder / _FILE)
+        save_file({name: tensor.contiguous() for name, tensor in trained.items()}, folder / _FILE)
 
     def read(self, folder: Path) -> dict[str, torch.Tensor]:
         if not (folder / _FILE).is_file():
             raise ConfigError(f"{folder} has no {_FILE}; an adapter saved as a pickle is not read.")
         saved = load_file(folder / _FILE)
-        if odd := saved.keys() ^ set(map(_saved_name, self._trained)):
+        if odd := saved.keys() ^ set(self.saved_names.values()):
             raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
-        return {name: saved[_saved_name(name)] for name in self._trained}
+        return {name: saved[key] for name, key in self.saved_names.items()}
 
 
 def _saved_name(name: str) -> str:
