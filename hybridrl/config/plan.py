@@ -33,6 +33,7 @@ def trained_roles(config: Config) -> dict[str, TrainedRoleConfig]:
 
 def workers_on_own_pools(config: Config) -> int:
     roles: list[PlacementConfig] = [config.actor_rollout_ref.ref, *trained_roles(config).values()]
+    roles += [] if config.actor_rollout_ref.rollout.urls else [config.actor_rollout_ref.rollout]
     roles += [config.reward_model] if config.reward_model.enable else []
     return sum(role.nnodes * role.n_gpus_per_node for role in roles if role.enable_resource_pool)
 
