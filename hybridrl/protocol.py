@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from hybridrl import columns, serialization
-from hybridrl.columns import Column, LazyColumn, Ragged
+from hybridrl.columns import Column, Handle, LazyColumn, Ragged, Stored
 
 FORMAT_VERSION = 1
 Keys = str | Iterable[str] | None
@@ -34,6 +34,7 @@ class DataProto:
 
     A tensor column may be ragged or lie in the object store. `proto["name"]` gives one column in its padded form
     and leaves the others as they are; `proto.batch` pads them all, for good, so that they can be edited in place.
+    A stored column of arrays, which has no padded form, is reached by its name alone.
     """
 
     def __init__(
@@ -78,12 +79,16 @@ class DataProto:
     @property
     def batch(self) -> TensorDict | None:
         for key, column in list(self._lazy.items()):
-            self[key] = column.dense()
+            if not (isinstance(column, Stored) and column.objects):
+                self[key] = column.dense()
         return self._dense
 
     @batch.setter
     def batch(self, value: TensorDict | None) -> None:
-        self._dense, self._lazy = value, {}
+        self._dense = value
+        self._lazy = {
+            key: column for key, column in self._lazy.items() if isinstance(column, Stored) and column.objects
+        }
 
     @property
     def tensor_columns(self) -> dict[str, Column]:
@@ -112,7 +117,10 @@ class DataProto:
         """A name gives a column, an integer a `DataProtoItem`, and a slice, list or mask a `DataProto`."""
         if isinstance(item, str):
             if item in (tensors := self.tensor_columns):
-                return columns.dense(tensors[item])
+                column, padded = tensors[item], columns.dense(tensors[item])
+                if isinstance(column, Ragged) and column.editable:
+                    self[item] = padded
+                return padded
             return _pick(self.non_tensor_batch, [item], [*tensors])[item]
         if isinstance(item, builtins.slice):
             return self.slice(item.start, item.stop, item.step)
@@ -148,6 +156,16 @@ class DataProto:
         proto = type(self).from_dict(tensors, arrays, meta_info)
         proto._fills = dict(self._fills)
         return proto
+
+    def row_sums(self, key: str) -> torch.Tensor:
+        """`proto[key].sum(-1)`, without padding the column."""
+        return columns.row_sums(_pick(self.tensor_columns, [key])[key])
+
+    def store(self, keys: Iterable[str], put: Callable[[Any], Handle]) -> None:
+        """Move those of the named columns that exist into an object store, from which they come back when read."""
+        held = {**self.tensor_columns, **self.non_tensor_batch}
+        for key in held.keys() & set(keys):
+            self[key] = Stored.put(held[key], put)
 
     def to(self, device: str | torch.device) -> DataProto:
         if (batch := self.batch) is not None:
@@ -241,13 +259,10 @@ class DataProto:
         """Join by rows. `meta_info` must agree, except for `metrics`, whose values are gathered into lists."""
         if not data:
             raise ValueError("There is nothing to concatenate.")
-        first, tensors = data[0], [part.tensor_columns for part in data]
+        held = [{**part.tensor_columns, **part.non_tensor_batch} for part in data]
         meta_info: dict[str, Any] = {}
         for i, part in enumerate(data):
-            differing = (tensors[i].keys() ^ tensors[0].keys()) | (
-                part.non_tensor_batch.keys() ^ first.non_tensor_batch
-            )
-            if differing:
+            if differing := held[i].keys() ^ held[0].keys():
                 raise ValueError(f"Parts 0 and {i} differ in the columns {sorted(differing)}.")
             for key, value in part.meta_info.items():
                 if key == "metrics":
@@ -256,10 +271,8 @@ class DataProto:
                             meta_info.setdefault(key, {}).setdefault(name, []).append(number)
                 elif not _same(meta_info.setdefault(key, value), value):
                     raise ValueError(f"The parts disagree on meta_info[{key!r}].")
-        return first._like(
-            {key: columns.concat([part[key] for part in tensors]) for key in tensors[0]},
-            {key: np.concatenate([part.non_tensor_batch[key] for part in data]) for key in first.non_tensor_batch},
-            meta_info,
+        return data[0]._like(
+            *_by_kind({key: columns.concat([part[key] for part in held]) for key in held[0]}), meta_info
         )
 
     def repeat(self, repeat_times: int = 2, interleave: bool = True) -> DataProto:
@@ -289,9 +302,9 @@ class DataProto:
         return (self.select_idxs(rows) for _ in range(epochs) for rows in loader)
 
     def save_to_disk(self, filepath: str | os.PathLike[str]) -> None:
-        tensors = {key: columns.dense(column) for key, column in self.tensor_columns.items()}
+        tensors, arrays = _by_kind({key: columns.dense(column) for key, column in self.tensor_columns.items()})
         tensors = {key: t.to_dict() if isinstance(t, TensorDictBase) else t for key, t in tensors.items()}
-        content = {"batch": tensors, "non_tensor_batch": self.non_tensor_batch, "meta_info": self.meta_info}
+        content = {"batch": tensors, "non_tensor_batch": self.non_tensor_batch | arrays, "meta_info": self.meta_info}
         serialization.save({**content, "rows": len(self)}, filepath, kind="DataProto", version=FORMAT_VERSION)
 
     @staticmethod
@@ -312,6 +325,11 @@ def _check_rows(named: Sequence[tuple[str, Any]]) -> None:
             raise ValueError(f"Column {key!r} is a scalar; it needs one entry a row.")
         if len(column) != len(named[0][1]):
             raise ValueError(f"Column {key!r} has {len(column)} rows, but {named[0][0]!r} has {len(named[0][1])}.")
+
+
+def _by_kind(held: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    arrays = {key: column for key, column in held.items() if isinstance(column, np.ndarray)}
+    return {key: column for key, column in held.items() if key not in arrays}, arrays
 
 
 def _as_array(value: Any) -> np.ndarray:

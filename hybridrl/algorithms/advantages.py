@@ -93,7 +93,7 @@ def _divides_by_std(choice: bool | None, config: AlgoConfig | None) -> bool:
     return config is None or config.norm_adv_by_std_in_grpo
 
 
-@register_adv_est("grpo", needs_groups=True)
+@register_adv_est("grpo", needs_groups=True, per_sequence=True)
 def grpo(
     token_level_rewards: Tensor,
     response_mask: Tensor,
@@ -115,7 +115,7 @@ def _over_std(advantages: Tensor, std: Tensor, epsilon: float) -> Tensor:
     return torch.where(std > 0, advantages / (std + epsilon), 0.0)
 
 
-@register_adv_est("grpo_passk", needs_groups=True)
+@register_adv_est("grpo_passk", needs_groups=True, per_sequence=True)
 def grpo_passk(
     token_level_rewards: Tensor,
     response_mask: Tensor,
@@ -136,7 +136,7 @@ def grpo_passk(
     return _on_every_token(advantages, response_mask)
 
 
-@register_adv_est("rloo", needs_groups=True)
+@register_adv_est("rloo", needs_groups=True, per_sequence=True)
 def rloo(
     token_level_rewards: Tensor, response_mask: Tensor, index: Index, config: AlgoConfig | None = None
 ) -> Estimate:
@@ -154,7 +154,7 @@ def opo(token_level_rewards: Tensor, response_mask: Tensor, index: Index, config
     return _on_every_token(advantages, response_mask)
 
 
-@register_adv_est("gpg", needs_groups=True)
+@register_adv_est("gpg", needs_groups=True, per_sequence=True)
 def gpg(
     token_level_rewards: Tensor,
     response_mask: Tensor,

@@ -10,11 +10,15 @@ from hybridrl.algorithms.advantages import estimate_advantages, estimator_inputs
 from hybridrl.algorithms.config import AlgoConfig
 from hybridrl.algorithms.kl import EXACT_KL, get_kl_estimator
 from hybridrl.algorithms.masked import clean, masked_mean, masked_whiten
+from hybridrl.algorithms.registries import ADV_ESTIMATORS
 from hybridrl.algorithms.rollout_correction import importance_weights, rejection_mask
 from hybridrl.algorithms.sampling import pf_ppo_rows
 from hybridrl.algorithms.shaping import KLController, RunningMoments, overlong_penalty, with_totals
+from hybridrl.columns import is_uniform, row_counts
+from hybridrl.protocol import DataProto
 
 _MODEL_COLUMNS = {"values", "reward_baselines", "old_log_probs", "ref_log_prob", "sum_pi_squared"}
+_ROW_COLUMNS = {"uid", "response_length", "truncated"}
 
 
 class AdvantagePipeline:
@@ -91,6 +95,38 @@ class AdvantagePipeline:
         if "response_mask" in new:
             new["advantages"] = clean(new["advantages"], new["response_mask"])
         return new, metrics
+
+    def add_to(self, batch: DataProto) -> dict[str, float]:
+        """Call the pipeline and set its columns. Where a row's tokens all fare alike, the work is done once a row."""
+        new: Mapping[str, Any]
+        if self._is_per_sequence(batch):
+            scores, mask = (batch.tensor_columns[name] for name in ("token_level_scores", "response_mask"))
+            narrow = {name: batch[name] for name in self.inputs & _ROW_COLUMNS}
+            narrow["token_level_scores"] = batch.row_sums("token_level_scores")[:, None]
+            narrow["response_mask"] = torch.from_numpy(row_counts(mask).clip(max=1))[:, None]
+            found, metrics = self(narrow)
+            places: dict[str, Any] = dict.fromkeys(found, mask) | {"token_level_rewards": scores}
+            new = {name: places[name].carrying(column[:, 0]) for name, column in found.items()}
+        else:
+            new, metrics = self(batch)  # type: ignore[arg-type]
+        for name, column in new.items():
+            batch[name] = column
+        return metrics
+
+    def _is_per_sequence(self, batch: DataProto) -> bool:
+        held: dict[str, Any] = batch.tensor_columns
+        scores, mask = held["token_level_scores"], held["response_mask"]
+        return bool(
+            ADV_ESTIMATORS.has_trait(self.config.adv_estimator, "per_sequence")
+            and self.inputs - _ROW_COLUMNS == {"token_level_scores", "response_mask"}
+            and not self.config.whiten_rewards
+            and is_uniform(scores)
+            and is_uniform(mask)
+            and ((mask.values == 1) | (mask.lengths == 0)).all()
+            # Each score is on its row's last token.
+            and (scores.lengths == mask.lengths.clip(max=1)).all()
+            and ((scores.starts + 1 == mask.starts + mask.lengths) | (mask.lengths == 0)).all()
+        )
 
     def resample(self, token_level_scores: Tensor, generator: torch.Generator) -> Tensor | None:
         """The rows to train on under PF-PPO, or None if it is off."""

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 from hybridrl.columns import Ragged
-from hybridrl.errors import HybridRLError
+from hybridrl.engine.base import ROUTING
 from hybridrl.protocol import DataProto
 from hybridrl.rollout.base import GenerationRequest, GenerationResult
+
+# What workers read and the driver does not: a method that generates names these in its `stores`.
+BULK_COLUMNS = ("prompts", "responses", "rollout_log_probs", "weight_versions", ROUTING)
 
 
 def results_to_batch(
@@ -25,10 +28,6 @@ def results_to_batch(
     )
     responses = Ragged.from_rows([r.token_ids for r in results], response_width, dtype=torch.int64, fill=pad)
     log_probs = Ragged.from_rows([r.log_probs for r in results], response_width, dtype=torch.float32)
-    if not np.isfinite(log_probs.values).all():
-        raise HybridRLError(
-            "The rollout's log-probs are not finite: the weights have diverged, or overflow their type."
-        )
     tensors = {
         "prompts": prompts,
         "responses": responses,
@@ -42,5 +41,11 @@ def results_to_batch(
         "response_length": torch.from_numpy(responses.lengths),
         "truncated": torch.tensor([r.finish_reason != "stop" for r in results], dtype=torch.bool),
     }
-    texts = [tokenizer.decode(r.token_ids, skip_special_tokens=True) for r in results]
-    return DataProto.from_dict(tensors, {"response_text": texts})  # type: ignore[arg-type]
+    others: dict[str, Any] = {
+        "response_text": [tokenizer.decode(r.token_ids, skip_special_tokens=True) for r in results]
+    }
+    if routed := [r.routed_experts for r in results if r.routed_experts is not None]:
+        # A request that was aborted before its first token has routed none.
+        chosen = (routed[0][:0] if r.routed_experts is None else r.routed_experts for r in results)
+        others[ROUTING] = [np.asarray(row, dtype=np.int16) for row in chosen]
+    return DataProto.from_dict(tensors, others)  # type: ignore[arg-type]

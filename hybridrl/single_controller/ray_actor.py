@@ -12,7 +12,6 @@ import ray
 import torch
 import torch.distributed as dist
 
-from hybridrl import columns
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller.cluster import compute_threads
@@ -76,7 +75,5 @@ class HostActor:
             return Failure(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
         registration = registration_of(type(self._host.workers[role]), method)
         if registration and isinstance(result, DataProto):
-            for name in set(registration.stores) & result.tensor_columns.keys():
-                handle = ObjectHandle(ray.put(columns.compact(result.tensor_columns[name])))
-                result[name] = columns.Stored.whole(handle, len(result))
+            result.store(registration.stores, lambda piece: ObjectHandle(ray.put(piece)))
         return result

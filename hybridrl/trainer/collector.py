@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hybridrl.columns import Ragged
 from hybridrl.config import Config
 from hybridrl.data import Task
 from hybridrl.protocol import DataProto
@@ -65,30 +66,34 @@ class Collector:
         reward, lengths = self.config.reward, batch["response_length"]
         pending = self.reward_model.compute_rm_score(batch) if self.reward_model else None
         position = torch.arange(self.config.data.max_response_length)
+        last_token = Ragged.mask((lengths - 1).clamp(min=0).numpy(), lengths.clamp(max=1).numpy(), len(position))
 
-        def per_token(scores: Any) -> torch.Tensor:
+        def checked(scores: Any) -> torch.Tensor:
+            """A number for each row, or for each token."""
             scores = torch.as_tensor(scores, dtype=torch.float32)
             if scores.shape == (len(batch),):
-                return torch.where(position == lengths[:, None] - 1, scores[:, None], 0)
+                return torch.where(lengths > 0, scores, 0)
             if scores.shape != (len(batch), len(position)):
                 raise RewardError(
                     f"The reward manager gave scores of shape {tuple(scores.shape)} for {len(batch)} rows."
                 )
             return torch.where(position < lengths[:, None], scores, 0)
 
-        total = torch.zeros(len(batch), len(position))
+        total = torch.zeros(len(batch))
         parts: list[dict[str, float]] = [{} for _ in range(len(batch))]
         if self.rules:
             scores, found = self.rules(batch)
-            total += reward.effective_rule_weight * (by_rule := per_token(scores))
+            total = reward.effective_rule_weight * (by_rule := checked(scores))
             parts = [dict(row) for row in found] if found is not None else parts
         if pending:
             by_model = pending.get()["rm_scores"]
-            total += reward.reward_model.weight * per_token(by_model)
-            apart = {"reward_model": by_model, "rule": by_rule.sum(-1)} if self.rules else {}
+            weighted = reward.reward_model.weight * checked(by_model)
+            total = total + (weighted if total.ndim == 1 else last_token.carrying(weighted).dense())
+            apart = {"reward_model": by_model, "rule": by_rule.reshape(len(batch), -1).sum(-1)} if self.rules else {}
             parts = [row | {name: float(values[i]) for name, values in apart.items()} for i, row in enumerate(parts)]
-        batch["token_level_scores"], batch["reward_parts"] = total, parts
-        good = total.isfinite().all(-1)
+        batch["token_level_scores"] = last_token.carrying(total.detach()) if total.ndim == 1 else total
+        batch["reward_parts"] = parts
+        good = total.isfinite() if total.ndim == 1 else total.isfinite().all(-1)
         if good.all():
             return batch
         if reward.on_failure == "raise" or not good.any():

@@ -79,14 +79,13 @@ class PPOTrainer:
 
     def compute_advantages(self, batch: DataProto) -> DataProto:
         with self.recorder.timed("adv"):
-            columns, metrics = self.advantages(batch)  # type: ignore[arg-type]
-            for name, column in columns.items():
-                batch[name] = column
-            self.recorder.add(metrics)
+            self.recorder.add(self.advantages.add_to(batch))
         return batch
 
     def resample(self, batch: DataProto) -> DataProto:
         """PF-PPO's redrawing of the rows, if it is on."""
+        if not self.config.algorithm.use_pf_ppo:
+            return batch
         rows = self.advantages.resample(batch["token_level_scores"], torch.Generator().manual_seed(self.seed(0)))
         return batch if rows is None else batch[rows]
 
@@ -141,7 +140,7 @@ class PPOTrainer:
             tasks = [dataset[i] for i in range(start, min(start + size, len(dataset)))]
             batch = self.collector.collect(tasks, [sampling] * options.n, _VALIDATION_STREAM, recorder)
             batch = self.annotate_validation(batch)
-            scores = batch["token_level_scores"].sum(-1).tolist()
+            scores = batch.row_sums("token_level_scores").tolist()
             scored += zip(batch["data_source"], scores, batch["reward_parts"], strict=True)
             self.console.samples(batch, 0 if start else self.config.trainer.log_val_generations)
         metrics = validation_metrics(scored, options.n) | {"val-aux/failed": recorder.take()["reward/failed"]}

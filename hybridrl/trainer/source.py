@@ -74,7 +74,7 @@ class SyncSource:
         if not with_baseline:
             return batch
         greedy = batch["sample"] == rollout.n
-        baselines = dict(zip(batch["uid"][greedy], batch["token_level_scores"].sum(-1)[greedy].tolist(), strict=True))
+        baselines = dict(zip(batch["uid"][greedy], batch.row_sums("token_level_scores")[greedy].tolist(), strict=True))
         batch = batch[~greedy & np.array([uid in baselines for uid in batch["uid"]])]
         batch["reward_baselines"] = torch.tensor([baselines[uid] for uid in batch["uid"]])
         return batch
@@ -82,7 +82,7 @@ class SyncSource:
     def _ranked_by(self, batch: DataProto) -> torch.Tensor:
         metric = self.config.algorithm.filter_groups.metric
         if metric in ("reward", "score", "seq_reward", "seq_final_reward"):
-            return batch["token_level_scores"].sum(-1)
+            return batch.row_sums("token_level_scores")
         for parts, origin in zip(batch["reward_parts"], batch["origin"], strict=True):
             if metric not in parts:
                 raise RewardError(

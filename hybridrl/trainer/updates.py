@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybridrl.columns import row_counts, width_of
 from hybridrl.config.model import UpdateConfig
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import TOKEN_COLUMNS
@@ -30,8 +31,8 @@ class MiniBatch(NamedTuple):
 
 def deal(batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: int) -> list[MiniBatch]:
     """The mini-batches of every epoch, in order."""
-    mask = batch["response_mask"].numpy()
-    tokens, size = np.count_nonzero(mask, axis=1), config.ppo_mini_batch_size * samples_per_prompt
+    mask = batch.tensor_columns["response_mask"]
+    tokens, width, size = row_counts(mask), width_of(mask), config.ppo_mini_batch_size * samples_per_prompt
     random, dealt = np.random.default_rng(seed), []
     for _ in range(config.ppo_epochs):
         order = random.permutation(len(batch)) if config.shuffle else np.arange(len(batch))
@@ -40,7 +41,7 @@ def deal(batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: 
                 "dp_size": 1,  # The engine sums over ranks.
                 "batch_num_tokens": int(tokens[rows].sum()),
                 "global_batch_size": int(np.count_nonzero(tokens[rows])),
-                "loss_scale_factor": mask.shape[1],
+                "loss_scale_factor": width,
             }
             dealt.append(MiniBatch(rows, info))
     return dealt
@@ -48,11 +49,11 @@ def deal(batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: 
 
 def without_idle_rows(minis: list[MiniBatch], batch: DataProto) -> list[MiniBatch]:
     """Leave out the rows whose advantages are all zero. An emptied mini-batch stays, since it still steps Adam."""
-    mask = batch["response_mask"].bool()
-    active = ((batch["advantages"] != 0) & mask).any(-1).numpy()
+    mask = batch.tensor_columns["response_mask"]
+    active = row_counts(batch.tensor_columns["advantages"], mask) > 0
     kept = [mini._replace(rows=mini.rows[active[mini.rows]]) for mini in minis]
     if not len(kept[0].rows):  # One row is needed all the same, to compare the rollout's log-probs with.
-        kept[0] = kept[0]._replace(rows=minis[0].rows[mask.any(-1).numpy()[minis[0].rows]][:1])
+        kept[0] = kept[0]._replace(rows=minis[0].rows[row_counts(mask)[minis[0].rows] > 0][:1])
     return kept
 
 

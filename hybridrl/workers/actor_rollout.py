@@ -14,7 +14,7 @@ from hybridrl.protocol import DataProto
 from hybridrl.resharding import SyncError
 from hybridrl.resharding.transport import Receipt, send_in_place
 from hybridrl.rollout import GenerationRequest, Rollout
-from hybridrl.rollout.batch import results_to_batch
+from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
 from hybridrl.rollout.native import NativeRollout
 from hybridrl.single_controller import Dispatch, register
 from hybridrl.workers.base import ModelWorker, tokenizer_of
@@ -51,7 +51,7 @@ class ActorRolloutWorker(ModelWorker):
         if self.engine.reference and self.config.actor_rollout_ref.ref.fsdp_config.param_offload:
             self.engine.reference.to(device)
 
-    @register(Dispatch.DP_COMPUTE_PROTO, reads=["prompt_ids", "sampling", "seed", "uid"])
+    @register(Dispatch.DP_COMPUTE_PROTO, reads=["prompt_ids", "sampling", "seed", "uid"], stores=BULK_COLUMNS)
     async def generate_sequences(self, prompts: DataProto) -> DataProto:
         columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
         requests = [GenerationRequest(*row) for row in columns]
