@@ -24,6 +24,7 @@ class ServerSpec:
     lora_rank: int = 0
     sleeps: bool = False  # It shares its devices with the trainer, and gives their memory back.
     with_routing: bool = False
+    padded_vocab_size: int = 0  # The rows of the model's output layer.
 
 
 class Http(Protocol):
