@@ -8,6 +8,8 @@ from hybridrl.config.megatron import MegatronConfig
 from hybridrl.options import Section, option, section
 
 STRATEGIES = ("fsdp2", "megatron")
+ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
+ATTENTION_OVERRIDES = ("attn_implementation", "_attn_implementation")  # verl asks for one in `override_config`.
 
 
 @dataclass
@@ -28,6 +30,15 @@ class ModelConfig(Section):
     use_remove_padding: bool = option(True, "Lay a micro-batch out as one stream of tokens, without padding.")
     share_prefixes: bool = option(True, "In that stream, compute tokens that several sequences begin with once.")
     use_fused_kernels: bool = option(True, "Form logits only at response positions, a chunk at a time.")
+    attn_implementation: str | None = option(
+        None, "The attention kernel of the FSDP2 engine; unset, PyTorch's.", choices=ATTENTIONS
+    )
+    use_liger: bool = option(False, "Use Liger's kernels for norms and gated MLPs in the FSDP2 engine.")
+
+    @property
+    def attention(self) -> str | None:
+        asked = [self.attn_implementation, *map(self.override_config.get, ATTENTION_OVERRIDES)]
+        return next(filter(None, asked), None)
 
 
 @dataclass

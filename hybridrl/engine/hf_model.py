@@ -1,18 +1,25 @@
 """Making Hugging Face models the way that every role needs them."""
 
+import logging
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from hybridrl.config.model import ModelConfig
+from hybridrl.config.model import ATTENTION_OVERRIDES, ATTENTIONS, ModelConfig
 from hybridrl.engine.base import Head
+from hybridrl.engine.stored_weights import StoredWeights, weight_files
 from hybridrl.errors import ConfigError, HybridRLError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 
 def load_model_config(model: ModelConfig) -> Any:
@@ -22,6 +29,10 @@ def load_model_config(model: ModelConfig) -> Any:
     except (OSError, ValueError) as error:
         raise HybridRLError(f"Cannot read the model {model.path!r}: {str(error).splitlines()[0]}") from None
     for key, value in model.override_config.items():
+        if key in ATTENTION_OVERRIDES:
+            if value not in (None, *ATTENTIONS):
+                raise ConfigError(f"override_config.{key} must be one of {', '.join(ATTENTIONS)}, not {value!r}.")
+            continue
         if not hasattr(config, key):
             raise ConfigError(f"override_config: {model.path} has no {key!r}.{did_you_mean(key, config.to_dict())}")
         setattr(config, key, value)
@@ -34,9 +45,38 @@ def load_model_config(model: ModelConfig) -> Any:
     return config
 
 
-def plain_attention(config: Any) -> str | None:
+def plain_attention(config: Any, asked: str | None = None) -> str | None:
     """The model's own attention: transformers' default, unless that would lose a soft cap."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    return "eager" if asked == "eager" or getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def open_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") -> tuple[Any, StoredWeights | None]:
+    """The model with its parameters on the meta device, and the files to fill them from.
+
+    What only transformers' own loader can read comes whole instead, and without files.
+    """
+    built = meta_model(model, dtype, head)
+    if getattr(built.config, "quantization_config", None):
+        reason = "it is quantized"
+    elif not (files := weight_files(model.path)):
+        reason = "it has no weight files of the usual names"
+    elif (stored := StoredWeights(built, files)).breaks_ties():
+        reason = "its files hold different values for weights that its config ties"
+    elif any(re.search(p, name) for p in built._keys_to_ignore_on_load_missing or () for name in stored.missing):
+        reason = "it makes some of its weights itself"
+    else:
+        require_whole(built, model.path, stored.missing, head)
+        built._weight_conversions = stored.transforms  # So that it is saved in the form that it came in.
+        return built, stored
+    loaded = load_model(model, dtype, head)
+    logger.warning("%s is loaded whole by every rank, because %s.", model.path, reason)
+    return loaded, None
+
+
+def require_whole(model: Any, path: str, missing: set[str], head: Head) -> None:
+    if missing := missing - ({"score.weight"} if head == "values" else set()):
+        kind = type(model).__name__
+        raise HybridRLError(f"{path} is not a whole {kind}: it lacks {len(missing)} weights, such as {min(missing)}.")
 
 
 def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") -> Any:
@@ -52,25 +92,25 @@ def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
             model.path,
             config=config,
             dtype=dtype,
-            attn_implementation=plain_attention(config),
+            attn_implementation=plain_attention(config, model.attention),
             trust_remote_code=model.trust_remote_code,
             output_loading_info=True,
         )
+    except OSError as error:
+        raise HybridRLError(f"Cannot read the model {model.path!r}: {str(error).splitlines()[0]}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
-    missing = set(report["missing_keys"])
-    if head == "values" and "score.weight" in missing:
+    require_whole(loaded, model.path, set(report["missing_keys"]), head)
+    if report["missing_keys"]:
         nn.init.zeros_(loaded.score.weight)
-        missing.remove("score.weight")
-    if missing:
-        kind = type(loaded).__name__
-        raise HybridRLError(
-            f"{model.path} is not a whole {kind}: it lacks {len(missing)} weights, such as {min(missing)}."
-        )
-    for module in loaded.modules():
+    return _without_dropout(loaded)
+
+
+def _without_dropout(model: Any) -> Any:
+    for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    return loaded
+    return model
 
 
 def _model_class(config: Any, head: Head) -> Any:
@@ -89,13 +129,47 @@ def _model_class(config: Any, head: Head) -> Any:
 
 def empty_model(model: ModelConfig, dtype: torch.dtype, device: torch.device) -> Any:
     """The architecture alone, for weights that will be streamed in."""
-    config = load_model_config(model)
     with no_init_weights(), device:
-        built = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=plain_attention(config), trust_remote_code=model.trust_remote_code
-        )
+        built = _build(model, dtype, "tokens")
     built.tie_weights()
     return built.eval().requires_grad_(False)
+
+
+def meta_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") -> Any:
+    """The architecture, with parameters that take no memory."""
+    with parameters_on_meta():
+        built = _build(model, dtype, head)
+    built.tie_weights()
+    if built.can_generate():
+        with suppress(OSError):
+            built.generation_config = GenerationConfig.from_pretrained(model.path)
+    return _without_dropout(built.eval())
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real: many, such as rotary frequencies, are computed as the model is built and are in no file."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with no_init_weights(), register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _build(model: ModelConfig, dtype: torch.dtype, head: Head) -> Any:
+    config = load_model_config(model)
+    if head == "values":
+        config.num_labels = 1
+    cls, options = _model_class(config, head), {"attn_implementation": plain_attention(config, model.attention)}
+    if hasattr(cls, "from_config"):
+        built = cls.from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code, **options)
+    else:
+        built = cls._from_config(config, dtype=dtype, **options)
+    for name, tensor in distinct_weights(built):  # As `from_pretrained` would.
+        if any(re.search(pattern, name) for pattern in built._keep_in_fp32_modules_strict or ()):
+            tensor.data = tensor.data.float()
+    return built
 
 
 def recompute_layers(model: Any) -> None:

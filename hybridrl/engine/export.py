@@ -1,0 +1,97 @@
+"""A stream of named tensors as a Hugging Face checkpoint, of which no more than one file is ever in memory."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hybridrl.engine.hf_model import parameters_on_meta
+from hybridrl.errors import HybridRLError
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+FILE_BYTES = 4 << 30
+
+_architectures: dict[str, Any] = {}  # By config: a weight sync asks for the same one at every step.
+
+
+def checkpoint_names(hf_config: Any, stream: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    """A language model's weights as its files hold them, where transformers fuses or renames them in memory."""
+    if not type(hf_config).__module__.startswith("transformers."):  # A model with its own code converts nothing.
+        return iter(stream)
+    if (key := hf_config.to_json_string(use_diff=False)) not in _architectures:
+        with parameters_on_meta():
+            _architectures[key] = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
+    return _as_stored(_architectures[key], stream)
+
+
+def _as_stored(model: Any, stream: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    if getattr(model, "_weight_conversions", None) is None:  # It was not read from files, so take its family's usual.
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [each for each in usual if not isinstance(each, PrefixChange)]
+    converters = [each.reverse_transform() for each in model._weight_conversions if isinstance(each, WeightConverter)]
+    parts = {pattern: len(each.source_patterns) for each in converters for pattern in each.source_patterns}
+    # Several tensors may make one of the files'. Where a pattern leaves their number open, only the end tells it.
+    waiting: dict[str, dict[str, torch.Tensor]] = {}
+    open_ended: dict[str, torch.Tensor] = {}
+    for name, tensor in stream:
+        stored, pattern = rename_source_key(name, [], converters)
+        if pattern is not None and "*" in pattern:
+            open_ended[name] = tensor
+            continue
+        waiting.setdefault(stored, {})[name] = tensor
+        if pattern is None or len(waiting[stored]) == parts[pattern]:
+            yield from revert_weight_conversion(model, waiting.pop(stored)).items()
+    if waiting:
+        raise HybridRLError(f"{min(waiting)} is made of several weights, and only {min(waiting[min(waiting)])} came.")
+    yield from revert_weight_conversion(model, open_ended).items()
+
+
+def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) -> None:
+    """Write a folder that `from_pretrained` loads. `model` gives only the architecture, and may have no weights.
+
+    Making the stream is collective, so every rank calls this, and one `writes`.
+    """
+    if not writes:
+        for _ in stream:
+            pass
+        return
+    model.save_pretrained(folder, state_dict={})  # The configs, and the model's own code if it has any.
+    for stale in folder.glob("model*.safetensors*"):
+        stale.unlink()
+    contents: list[list[str]] = []
+    total = 0
+    for tensors in _files(_as_stored(model, stream)):
+        save_file(tensors, folder / f"model-{len(contents)}.safetensors.part", metadata={"format": "pt"})
+        contents.append(list(tensors))
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    places = {}
+    for number, names in enumerate(contents):
+        file = SAFE_WEIGHTS_NAME if len(contents) == 1 else f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
+        (folder / f"model-{number}.safetensors.part").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(contents) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _files(stream: Weights) -> Iterator[dict[str, torch.Tensor]]:
+    """The tensors of each file. It is always the same dictionary, emptied so that the caller keeps none alive."""
+    tensors: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in stream:
+        if tensors and size + tensor.nbytes > FILE_BYTES:
+            yield tensors
+            tensors.clear()
+            size = 0
+        tensors[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield tensors
