@@ -143,9 +143,12 @@ class Stored:
         return len(self.row)
 
     def dense(self) -> Any:
+        return dense(self.fetch())
+
+    def fetch(self) -> Any:
         parts = np.unique(self.part) if len(self) else [0]  # Even with no rows, one part gives the shape.
         joined = concat([take(self.handles[p].fetch(), self.row[self.part == p]) for p in parts])
-        return dense(take(joined, np.argsort(np.argsort(self.part, kind="stable"))))
+        return take(joined, np.argsort(np.argsort(self.part, kind="stable")))
 
     def take(self, rows: np.ndarray) -> Stored:
         # Only the handles in use stay: the store counts, and reports to the owner, each one that a call carries.

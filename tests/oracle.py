@@ -43,6 +43,12 @@ def plain_outputs(model, batch, temperature=1.0):
     return policy.log_prob(batch["responses"]) * batch["response_mask"], policy.entropy() * batch["response_mask"]
 
 
+@torch.no_grad()
+def plain_log_probs(model, prompt, tokens, temperature=1.0):
+    logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1, :VOCAB]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
 def relative_error(actual, expected):
     """Over all the tensors of two dictionaries."""
     assert actual.keys() == expected.keys()

@@ -1,5 +1,7 @@
 """Settings that are each valid but cannot work together."""
 
+import re
+
 from hybridrl import algorithms
 from hybridrl.algorithms.kl import EXACT_KL
 from hybridrl.algorithms.sampling import strategy_name
@@ -41,11 +43,46 @@ def check(config: Config) -> None:
     for name, update in {"actor_rollout_ref.actor": roles.actor, **trained_roles(config)}.items():
         _check_update(name, update, config.data.train_batch_size)
 
+    check_layout(config)
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1 or workers_on_own_pools(config) > 0
     if trainer.launcher == "inline" and several:
         raise ConfigError(
             "trainer.launcher=inline runs one worker: it takes neither a larger trainer.n_gpus_per_node or "
             "trainer.nnodes, nor a role with enable_resource_pool."
+        )
+
+
+def check_layout(config: Config) -> None:
+    """Made again once the number of workers is known."""
+    roles, key = config.actor_rollout_ref, "actor_rollout_ref.rollout"
+    rollout = roles.rollout
+    if rollout.name == "native":
+        for name in ("urls", "python", "quantization"):
+            if getattr(rollout, name):
+                raise ConfigError(f"{key}.{name} needs {key}.name=vllm or sglang.")
+        if rollout.tensor_model_parallel_size > 1:
+            config.notices.append(f"{key}.tensor_model_parallel_size is ignored: each worker holds a native rollout.")
+    for url in rollout.urls:
+        if not re.match(r"https?://[^/@\s]+(/|$)", url):
+            raise ConfigError(
+                f"{key}.urls takes addresses such as http://host:8000. Give a key in HYBRIDRL_ROLLOUT_API_KEY."
+            )
+    if len(set(rollout.urls)) < len(rollout.urls):
+        raise ConfigError(f"{key}.urls names a server twice.")
+    if rollout.urls and rollout.enable_resource_pool:
+        raise ConfigError(
+            f"{key}.urls names servers that already run, so {key}.enable_resource_pool has none to start."
+        )
+    if rollout.sync.transport not in ("auto", *rollout.transports):
+        raise ConfigError(
+            f"{key}.sync.transport={rollout.sync.transport} does not suit the {rollout.name} rollout with the "
+            f"placement `{rollout.placement}`, which takes {' or '.join(rollout.transports)}."
+        )
+    pool, name = (rollout, key) if rollout.enable_resource_pool else (config.trainer, "trainer")
+    if pool.n_gpus_per_node and pool.n_gpus_per_node % rollout.ranks_per_replica:
+        raise ConfigError(
+            f"{key}.tensor_model_parallel_size={rollout.ranks_per_replica} must divide "
+            f"{name}.n_gpus_per_node={pool.n_gpus_per_node}, since a replica stays within one node."
         )
 
 

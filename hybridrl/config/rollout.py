@@ -34,12 +34,14 @@ class SyncConfig(Section):
         None, "Where the `checkpoint` transport writes; the rollout must see it too. Unset, in the run folder."
     )
 
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mb * 2**20)
+
 
 @dataclass
 class RolloutConfig(InferenceConfig, PlacementConfig):
-    name: str = option(
-        "native", "The generation back end; `hf` means `native`.", choices=("native", "vllm", "sglang")
-    )
+    name: str = option("native", "The generation back end; `hf` means `native`.", choices=("native", "vllm", "sglang"))
     tensor_model_parallel_size: int = option(1, "Workers that make up one vLLM or SGLang replica.", at_least=1)
     urls: list[str] = option([], "vLLM or SGLang servers that you run, one for each replica; empty, they are started.")
     python: str | None = option(None, "The Python that runs vLLM or SGLang; unset, the worker's own.")
@@ -75,6 +77,22 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
     log_prob_tolerance: float | None = option(
         None,
         "Stop if the rollout's and the trainer's log-probs differ by more on average; unset, 0.002 in float32 and "
-        "0.2 in bfloat16, divided by a temperature below 1.",
+        "0.2 in bfloat16 or FP8, divided by a temperature below 1.",
         above=0,
     )
+
+    @property
+    def placement(self) -> str:
+        return "remote" if self.urls else "pool" if self.enable_resource_pool else "colocated"
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The workers of a pool that one replica takes."""
+        return 1 if self.name == "native" or self.urls else self.tensor_model_parallel_size
+
+    @property
+    def transports(self) -> tuple[str, ...]:
+        """Those that its placement allows, the fastest first."""
+        if self.placement != "colocated":
+            return "collective", "checkpoint"  # NCCL takes no GPU twice, so a broadcast needs other devices.
+        return ("in_place", "ipc", "checkpoint") if self.name == "native" else ("ipc", "checkpoint")

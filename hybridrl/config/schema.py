@@ -139,6 +139,15 @@ class TrainerConfig(Section):
     nnodes: int = option(1, "Nodes.", at_least=1)
     ray_address: str | None = option(None, "A cluster to join; unset, `RAY_ADDRESS`, or else an embedded Ray.")
     placement_timeout: float = option(300.0, "Seconds to wait for a cluster to have room.", above=0)
+    call_timeout: float = option(10800.0, "Seconds after which a call to a worker counts as hung.", above=0)
+    max_restarts: int = option(
+        3,
+        "How often a lost rollout is replaced, and how often lost training workers are, before the run fails.",
+        at_least=0,
+    )
+    device_memory_gb: float | None = option(
+        None, "The memory of one device, in GiB, for the plan; unset, the local device's, or else 80.", above=0
+    )
     dry_run: bool = option(False, "Print the plan and stop.")
 
 
@@ -186,6 +195,7 @@ PLACED_DEFAULTS: dict[str, Any] = {
             "ppo_max_token_len_per_gpu",
         )
     },
+    "critic.strategy": f"${{{_ACTOR}.strategy}}",
     # As numbers, because losses written for verl read them without looking for None.
     **{f"{_ACTOR}.clip_ratio_{side}": f"${{{_ACTOR}.clip_ratio}}" for side in ("low", "high")},
     "reward.reward_model.model.compute_dtype": f"${{{_MODEL}.compute_dtype}}",

@@ -27,7 +27,6 @@ class Refused:
 
 
 _ARR = "actor_rollout_ref"
-_NATIVE = Ignored("it tunes vLLM or SGLang, and the native rollout has no such setting")
 
 # Patterns match whole keys, and the first that matches decides.
 FATES: dict[str, Renamed | Ignored | Refused] = {
@@ -50,26 +49,34 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
     r"data\.(return_raw_chat|dataloader_num_workers|filter_overlong_prompts_workers)": Ignored(
         "prompts are tokenised once, at start-up, and their messages are kept"
     ),
-    rf"{_ARR}\.rollout\.tensor_model_parallel_size": Ignored("each worker holds a whole native rollout"),
-    rf"{_ARR}\.rollout\.(enforce_eager|enable_chunked_prefill|load_format|layered_summon|disable_log_stats)": _NATIVE,
+    rf"{_ARR}\.rollout\.(enable_chunked_prefill|enable_prefix_caching|disable_log_stats)": Ignored(
+        "it only tunes the engine's speed; give the engine's own option in rollout.engine_kwargs"
+    ),
+    rf"{_ARR}\.rollout\.(load_format|layered_summon)": Ignored("the rollout's weights always stream from the actor"),
+    rf"{_ARR}\.rollout\.max_model_len": Ignored("it is the sum of the two data.max_*_length keys"),
+    rf"{_ARR}\.rollout\.(?:checkpoint_engine\.)?update_weights_bucket_megabytes": Renamed(
+        f"{_ARR}.rollout.sync.bucket_mb"
+    ),
+    rf"{_ARR}\.rollout\.enable_rollout_routing_replay": Ignored("actor.router_replay.mode=R3 turns it on"),
+    rf"{_ARR}\.actor\.(?:megatron|fsdp_config)\.router_replay\.mode": Renamed(f"{_ARR}.actor.router_replay.mode"),
+    rf"({_ARR}\.(?:actor|ref))\.(ulysses_sequence_parallel_size)": Renamed(r"\1.fsdp_config.\2"),
+    r"(critic|reward\.reward_model)\.(ulysses_sequence_parallel_size)": Renamed(r"\1.fsdp.\2"),
     rf"{_ARR}\.rollout\.calculate_log_probs": Ignored("the rollout always returns log-probs"),
     rf"{_ARR}\.actor\.calculate_(entropy|sum_pi_squared)": Ignored("it is computed whenever something reads it"),
     rf"{_ARR}\.ref\.strategy": Ignored("the reference policy uses the actor's back end"),
     r".+\.(use_torch_compile|use_shm|use_orig_params|forward_prefetch)": Ignored("it only tunes verl's speed"),
     rf"{_ARR}\.rollout\.do_sample": Refused("training needs sampled responses", lambda value: value is True),
-    r".+\.ulysses_sequence_parallel_size": Refused("sequence parallelism is not supported", lambda value: value == 1),
+    r".+\.ulysses_sequence_parallel_size": Refused("that role has no such setting", lambda value: value == 1),
     r"trainer\.max_staleness": Refused("training is synchronous", lambda value: value == 0),
     rf"{_ARR}\.rollout\.mode": Ignored("the rollout is always an asynchronous server"),
     rf"{_ARR}\.rollout\.dtype|.+\.model_dtype": Refused(f"{_ARR}.model.compute_dtype sets every precision"),
     r"trainer\.max_(actor|critic)_ckpt_to_keep": Ignored("every checkpoint is kept"),
-    r".+\.fsdp_size": Refused("hybrid sharding is not supported", lambda value: value == -1),
-    r".+\.megatron\..+": Refused("the Megatron back end is not supported"),
     r".+\.(ppo|log_prob)_micro_batch_size": Refused("give the size for one worker, in the key that ends in _per_gpu"),
 }
 
 # Other spellings of a value.
 VALUES = {f"{_ARR}.rollout.name": {"hf": "native"}, "reward.reward_manager.name": {"dapo": "naive"}} | {
-    key: {"fsdp": "fsdp2"} for key in (f"{_ARR}.actor.strategy", "critic.strategy")
+    key: {"fsdp": "fsdp2"} for key in (f"{_ARR}.actor.strategy", "critic.strategy", "reward.reward_model.strategy")
 }
 
 

@@ -1,33 +1,184 @@
 """The driver's side of a weight update."""
 
+import ipaddress
+import logging
+import shutil
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import torch
+
+from hybridrl.config import Config, ConfigError
 from hybridrl.errors import HybridRLError
+from hybridrl.resharding.choice import choose_transport
 from hybridrl.resharding.transport import Receipt
-from hybridrl.single_controller import WorkerGroup
+from hybridrl.single_controller import Future, WorkerError, WorkerGroup
+from hybridrl.transport import mailbox
+from hybridrl.transport.order import Order
+
+logger = logging.getLogger(__name__)
 
 
 class SyncError(HybridRLError):
     """The rollout does not run the trainer's policy, so training on its samples would silently go wrong."""
 
 
+class RolloutFailure(WorkerError):
+    """It was the rollout that failed, and the trainer is unharmed."""
+
+
+class Replica(NamedTuple):
+    """What a rollout says of itself."""
+
+    ranks: int
+    weight_dtypes: dict[str, torch.dtype]
+    has_receiver: bool
+
+
+class Policy(NamedTuple):
+    """What the actor has to send."""
+
+    version: int
+    adapter: dict[str, Any] | None
+    address: tuple[str, int] | None  # Of this rank's sender.
+
+
 class ReshardingManager:
-    def __init__(self, actor_rollout: WorkerGroup) -> None:
-        self._actor_rollout = actor_rollout
+    """Without `config`, the rollouts are the native ones in the actor's own processes."""
+
+    def __init__(
+        self, actor_rollout: WorkerGroup, rollouts: WorkerGroup | None = None, config: Config | None = None
+    ) -> None:
+        self._actor_rollout, self._config = actor_rollout, config
+        self.connect(rollouts or actor_rollout)
+
+    def connect(self, rollouts: WorkerGroup) -> None:
+        """Feed these rollouts from now on, which may be new or restarted."""
+        self.rollouts, self.transport = rollouts, "in_place"
+        self._group, self._has_base = uuid.uuid4().hex, False
+        if self._config is None or choose_transport(self._config) == "in_place":
+            return
+        self._replicas: list[Replica | None] = rollouts.describe_rollout()
+        rollout = self._config.actor_rollout_ref.rollout
+        ours = all(replica.has_receiver for replica in self._replicas if replica)
+        # An embedded Ray listens on loopback only.
+        local = rollout.urls and _is_loopback(self._actor_rollout.describe_policy("collective")[0].address[0])
+        routed = not local or all(_is_loopback(urlsplit(url).hostname or "") for url in rollout.urls)
+        self.transport = choose_transport(self._config, ours and routed)
+        if not ours and self.transport != "checkpoint":
+            raise ConfigError(
+                f"actor_rollout_ref.rollout.sync.transport={self.transport} needs servers that were started with "
+                f"HybridRL's receiver, as docs/{rollout.name}.md shows."
+            )
+        if not ours:
+            logger.warning("A server lacks HybridRL's receiver, so weights reach it as files and without checksums.")
 
     def release(self) -> None:
         """Hand the rollout's memory to training, until the next `sync`."""
-        self._actor_rollout.release_rollout()
+        if self.rollouts is self._actor_rollout:
+            on_rollout(self.rollouts.release_rollout)
 
     def sync(self) -> None:
         """Give every rollout replica the actor's weights. Checksums prove it: one missed update hides in log-probs."""
-        receipts: list[Receipt] = self._actor_rollout.sync_weights()
-        for rank, receipt in enumerate(receipts):
-            if receipt.held_version != receipt.sent_version:
-                raise SyncError(
-                    f"The rollout on rank {rank} missed a weight update: it holds version {receipt.held_version}, "
-                    f"and the actor is at version {receipt.sent_version}."
-                )
-            if wrong := [name for name, value in receipt.sent.items() if receipt.held.get(name) != value]:
-                raise SyncError(
-                    f"Weight update {receipt.sent_version} did not reach the rollout on rank {rank} intact: the "
-                    f"checksums of {len(wrong)} of {len(receipt.sent)} tensors differ, such as {wrong[0]}."
-                )
+        if self.transport == "in_place":
+            for rank, receipt in enumerate(self._actor_rollout.sync_weights()):
+                _verify(f"rank {rank}", receipt)
+            return
+        assert self._config is not None
+        rollout = self._config.actor_rollout_ref.rollout
+        policies: list[Policy] = self._actor_rollout.describe_policy(self.transport)
+        senders = [policy.address for policy in policies if policy.address]
+        order = Order(self.transport, "", policies[0].version, rollout.timeout, senders, group=self._group)
+        adapter = policies[0].adapter
+        if adapter is not None and rollout.name != "native":
+            if not self._has_base:
+                self._update(order)
+            self._update(replace(order, adapter=adapter))
+        else:
+            self._update(order, changed_only=self._has_base)
+        self._has_base = adapter is not None  # Under LoRA a rollout keeps its weights even when it sleeps.
+        on_rollout(self.rollouts.wake_rollout)
+
+    def _update(self, order: Order, changed_only: bool = False) -> None:
+        assert self._config is not None
+        sizes = [replica.ranks if replica else 0 for replica in self._replicas]
+        order = replace(order, name=uuid.uuid4().hex, receivers=sum(sizes))
+        dtypes = next(replica for replica in self._replicas if replica).weight_dtypes
+
+        def receive() -> Future:
+            return self.rollouts.receive_weights([replace(order, first=n) for n in accumulate([0, *sizes[:-1]])])
+
+        if self.transport == "checkpoint":
+            root = self._config.actor_rollout_ref.rollout.sync.folder or self._config.trainer.default_local_dir
+            order = replace(order, folder=str(Path(root, f".weights-{order.name}").expanduser().resolve()))
+            try:
+                sent = self._actor_rollout.send_weights(order, dtypes, changed_only)
+                received = on_rollout(receive().get)
+            finally:
+                shutil.rmtree(str(order.folder), ignore_errors=True)
+        else:
+            sent, received = self._exchange(order, receive(), dtypes, changed_only)
+        for rank, receipts in enumerate(received):
+            for worker, receipt in enumerate(receipts):
+                checksums = sent[sum(sizes[:rank]) + worker if self.transport == "ipc" else 0]
+                _verify(f"rank {rank}", Receipt(order.version, checksums, receipt["version"], receipt["checksums"]))
+
+    def _exchange(self, order: Order, receiving: Future, *arguments: Any) -> tuple[list[Any], list[Any]]:
+        """Each side waits on the other, so the first that fails must release both, and is the one to blame."""
+        failures: list[BaseException] = []
+
+        def side(work: Any) -> Any:
+            try:
+                return work()
+            except BaseException as error:
+                failures.append(error)
+                mailbox.cancel(order, str(error).partition("\n")[0])
+                return None
+
+        thread = ThreadPoolExecutor(1, "receive")
+        received = thread.submit(side, lambda: on_rollout(receiving.get))
+        thread.shutdown(wait=False)
+        sent = side(lambda: self._actor_rollout.send_weights(order, *arguments))
+        if failures and getattr(failures[0], "cause", type(failures[0]).__name__) != "TransportError":
+            raise failures[0]
+        received.result()
+        if failures:  # A sender only knows that nothing was taken. The rollout knows why.
+            raise next((error for error in failures if isinstance(error, RolloutFailure)), failures[0])
+        return sent, received.result()
+
+
+def on_rollout(call: Any, *args: Any) -> Any:
+    """Make a call to the rollouts, and mark the loss of one as such."""
+    try:
+        return call(*args)
+    except HybridRLError as error:
+        cause = getattr(error, "cause", type(error).__name__)
+        if cause in ("RolloutLost", "died", "hung"):
+            raise RolloutFailure(str(error), getattr(error, "rank", None), cause) from None
+        raise
+
+
+def _verify(where: str, receipt: Receipt) -> None:
+    if receipt.held_version != receipt.sent_version:
+        raise SyncError(
+            f"The rollout on {where} missed a weight update: it holds version {receipt.held_version}, "
+            f"and the actor is at version {receipt.sent_version}."
+        )
+    if wrong := [name for name, value in receipt.sent.items() if receipt.held.get(name) != value]:
+        raise SyncError(
+            f"Weight update {receipt.sent_version} did not reach the rollout on {where} intact: the "
+            f"checksums of {len(wrong)} of {len(receipt.sent)} tensors differ, such as {wrong[0]}."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    except (OSError, ValueError):
+        return False

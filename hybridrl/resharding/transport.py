@@ -1,11 +1,21 @@
-"""Carrying an engine's stream of tensors into a rollout."""
+"""A training rank's side of a weight update: an engine's stream of tensors, carried into a rollout."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from hybridrl.rollout.base import Rollout, weight_checksum
+from hybridrl.config import Config
+from hybridrl.engine import Engine
+from hybridrl.engine.device import release_cached_memory, resolve_dtype
+from hybridrl.rollout.base import Rollout
+from hybridrl.rollout.server.weights import ServedModel
+from hybridrl.transport.buckets import Summed, Weights
+from hybridrl.transport.files import write_adapter, write_files
+from hybridrl.transport.order import Order, TransportError
+from hybridrl.transport.sender import Sender
 
 
 class Receipt(NamedTuple):
@@ -19,15 +29,71 @@ class Receipt(NamedTuple):
 
 def send_in_place(weights: Iterable[tuple[str, torch.Tensor]], rollout: Rollout, version: int) -> Receipt:
     """To a rollout in the same process. One gathered tensor exists at a time."""
-    sums: dict[str, torch.Tensor] = {}
-
-    def summed() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in weights:
-            sums[name] = weight_checksum(tensor)
-            yield name, tensor
-
-    stream = summed()
+    stream = Summed(weights)
     rollout.load_weights(stream, version)
-    for _ in stream:  # What the rollout did not take must still be gathered with the other ranks, and accounted for.
-        pass
-    return Receipt(version, {name: int(value) for name, value in sums.items()}, rollout.version, rollout.checksums())
+    return Receipt(version, stream.finish(), rollout.version, rollout.checksums())
+
+
+class WeightSource:
+    """To rollouts in other processes."""
+
+    def __init__(self, config: Config, engine: Engine, rank: int, address: str, device: torch.device) -> None:
+        self._roles, self._engine, self._rank, self._device = config.actor_rollout_ref, engine, rank, device
+        self._address = address
+
+    @functools.cached_property
+    def sender(self) -> Sender:
+        return Sender(self._address, self._device)
+
+    @functools.cached_property
+    def _served(self) -> ServedModel | None:
+        model, rollout = self._roles.model, self._roles.rollout
+        native = rollout.name == "native"
+        return None if native else ServedModel(model, rollout, resolve_dtype(model.compute_dtype, self._device))
+
+    def sends(self, transport: str) -> bool:
+        return transport == "ipc" or self._rank == 0
+
+    def send(self, order: Order, dtypes: Mapping[str, torch.dtype], changed_only: bool) -> dict[str, int] | None:
+        """Every rank calls it, to gather. Those that send return the checksums."""
+        gathered = iter(self._gather(order, dtypes, changed_only))
+        try:
+            if not self.sends(order.transport):
+                _drain(gathered)
+                return None
+            stream = Summed(self._served.convert(gathered) if self._served and not order.adapter else gathered)
+            self._deliver(stream, order)
+            return stream.finish()
+        except (TransportError, OSError):
+            _drain(gathered)  # The other ranks are in the same gathers, and training must be able to go on.
+            raise
+        finally:
+            release_cached_memory(self._device)
+
+    def _gather(self, order: Order, dtypes: Mapping[str, torch.dtype], changed_only: bool) -> Weights:
+        if order.adapter is not None:
+            yield from self._engine.adapter_weights()
+        elif self._served:  # A server applies the adapter itself.
+            with self._engine.without_adapter():
+                yield from self._engine.named_weights(dtypes)
+        else:
+            yield from self._engine.named_weights(dtypes, changed_only=changed_only)
+
+    def _deliver(self, stream: Weights, order: Order) -> None:
+        size = self._roles.rollout.sync.bucket_bytes
+        if order.folder is None:
+            return self.sender.send(stream, order, size)
+        try:
+            if order.adapter is not None:
+                write_adapter(order.adapter, stream, Path(order.folder))
+            elif self._served:
+                self._served.write(stream, Path(order.folder))
+            else:
+                write_files(stream, Path(order.folder), size)
+        except OSError as error:
+            raise TransportError(f"Cannot write weights to actor_rollout_ref.rollout.sync.folder: {error}") from None
+
+
+def _drain(weights: Weights) -> None:
+    for entry in weights:
+        del entry

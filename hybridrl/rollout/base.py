@@ -2,11 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
+
+from hybridrl.errors import HybridRLError
+from hybridrl.transport.buckets import weight_checksum as weight_checksum
+from hybridrl.transport.order import Order
+from hybridrl.transport.receiver import receive
+
+
+class RolloutError(HybridRLError):
+    """A back end broke its contract, or refused a call."""
+
+
+class RolloutLost(RolloutError):
+    """An engine died or hangs."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,10 @@ class GenerationResult:
 class Rollout(ABC):
     """A server. `generate` may be awaited many times at once, and the other methods called from any thread."""
 
+    ranks: int = 1  # Its workers, each of which receives the weights.
+    has_receiver: bool = True  # False for a user's server that can only load files, and gives no checksums.
+    lost: bool = False
+    device: torch.device
     dtype: torch.dtype
     weight_dtypes: dict[str, torch.dtype]  # Some models keep a few tensors, such as routers, in another type.
     version: int | None  # None while it has no whole set of weights.
@@ -79,10 +96,19 @@ class Rollout(ABC):
     def checksums(self) -> dict[str, int]:
         """`weight_checksum` of each tensor as it is held now."""
 
+    def receive(self, order: Order) -> list[dict[str, Any]]:
+        """Take an update from a transport. Returns each of its workers' receipt. After a `sleep`, `wake` follows."""
+        receipt = receive(asdict(order), 0, self.device, lambda weights: self.load_weights(weights, order.version))
+        return [receipt | {"version": self.version, "checksums": self.checksums()}]
 
-def weight_checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Changes with any one bit, and with the order of rows. A tensor, so that a device need not be waited for."""
-    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    bits = torch.atleast_2d(tensor.contiguous().view(integer)).flatten(0, -2)
-    rows = bits.sum(dim=1, dtype=integer).long()  # It wraps around, and so is exact in any order.
-    return (rows * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum()
+    def restart(self) -> None:
+        """Replace an engine that is `lost` by one without weights."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """End the processes that it started."""
+
+
+def check_requests(requests: Iterable[GenerationRequest]) -> None:
+    if any(not len(r.prompt_ids) or r.params.max_new_tokens < 1 for r in requests):
+        raise ValueError("A request needs a prompt and room for at least one new token.")

@@ -5,7 +5,7 @@ from hybridrl.single_controller.dispatch import DISPATCH_MODES, Call, Dispatch, 
 from hybridrl.single_controller.group import Future, WorkerError, WorkerGroup
 from hybridrl.single_controller.inline import InlineResourcePool, InlineWorkerGroup
 from hybridrl.single_controller.ray_group import RayResourcePool, RayWorkerGroup
-from hybridrl.single_controller.worker import Worker, register
+from hybridrl.single_controller.worker import Place, Worker, register
 
 __all__ = [
     "DISPATCH_MODES",
@@ -14,6 +14,7 @@ __all__ = [
     "Future",
     "InlineResourcePool",
     "InlineWorkerGroup",
+    "Place",
     "RayResourcePool",
     "RayWorkerGroup",
     "Scatter",

@@ -63,7 +63,7 @@ def _rank_zero(world_size: int, call: Call) -> Scatter:
 
 
 @register_dispatch_mode(Dispatch.DP_COMPUTE_PROTO)
-def _data_parallel(world_size: int, call: Call) -> Scatter:
+def data_parallel(world_size: int, call: Call) -> Scatter:
     """Split every `DataProto` argument alike. Results with a row for each row come back in the caller's order."""
     batches = [value for value in call.values() if isinstance(value, DataProto)]
     if len({len(batch) for batch in batches}) != 1:

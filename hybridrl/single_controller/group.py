@@ -9,16 +9,17 @@ from typing import Any, Self
 
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
-from hybridrl.single_controller.dispatch import Call
-from hybridrl.single_controller.worker import Registration, Worker, registration_of
+from hybridrl.single_controller.dispatch import Call, Scatter, data_parallel
+from hybridrl.single_controller.worker import Place, Registration, Worker, registration_of
 
 
 class WorkerError(HybridRLError):
     """A worker raised or died. The message names its role, rank and call, and holds its traceback."""
 
-    def __init__(self, message: str, rank: int | None = None) -> None:
+    def __init__(self, message: str, rank: int | None = None, cause: str = "") -> None:
         super().__init__(message)
         self.rank = rank
+        self.cause = cause  # `died`, `hung`, or the name of the exception's class.
 
 
 class Future:
@@ -61,7 +62,8 @@ class WorkerGroup:
         self.world_size = pool.world_size
         self.worker_cls = worker_cls
         self._role = f"{worker_cls.__name__}#{next(self._serial)}"
-        pool.submit(self._role, "__init__", [Call((worker_cls, *args), kwargs)] * self.world_size, False)()
+        made = pool.submit(self._role, "__init__", [Call((worker_cls, *args), kwargs)] * self.world_size, False)
+        self._places: list[dict[str, Place]] = made()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         cls = vars(self).get("worker_cls", Worker)
@@ -76,9 +78,23 @@ class WorkerGroup:
             narrowed = isinstance(value, DataProto) and registration.reads is not None
             return value.only(registration.reads) if narrowed else value
 
-        calls, gather = registration.mode(self.world_size, Call(args, kwargs).map(prepare))
+        call = Call(args, kwargs).map(prepare)
+        if registration.mode is data_parallel and registration.layout in self._places[0]:
+            calls, gather = _by_place([places[registration.layout] for places in self._places], call)
+        else:
+            calls, gather = registration.mode(self.world_size, call)
         if len(calls) != self.world_size:
             raise ValueError(f"The dispatch mode of {name} made {len(calls)} calls for {self.world_size} ranks.")
         wait = self.pool.submit(self._role, name, calls, inspect.iscoroutinefunction(getattr(self.worker_cls, name)))
         future = Future(lambda: gather(wait()))
         return future.get() if registration.blocking else future
+
+
+def _by_place(places: list[Place], call: Call) -> Scatter:
+    called = [place for place in places if place.shard is not None]
+    reporters = {place.shard: i for i, place in enumerate(called) if place.reports}
+    shards, gather = data_parallel(len(reporters), call)
+    return Scatter(
+        [None if place.shard is None else shards[place.shard] for place in places],
+        lambda results: gather([results[reporters[shard]] for shard in range(len(shards))]),
+    )

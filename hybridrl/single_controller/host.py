@@ -16,12 +16,18 @@ from hybridrl.single_controller.worker import CONTEXT, Worker, WorkerContext
 
 class Host:
     def __init__(
-        self, rank: int, world_size: int, device_type: str, open_store: Callable[[], dist.Store], timeout: float
+        self,
+        rank: int,
+        world_size: int,
+        device_type: str,
+        open_store: Callable[[], dist.Store],
+        timeout: float,
+        address: str = "127.0.0.1",
     ) -> None:
         # Each worker process sees only its own accelerator.
         device = torch.device(device_type) if device_type == "cpu" else torch.device(device_type, 0)
         self.compute = concurrent.futures.ThreadPoolExecutor(1, "compute")
-        self.context = WorkerContext(rank, world_size, device, self.compute, self._join_process_group)
+        self.context = WorkerContext(rank, world_size, device, self.compute, self._join_process_group, address)
         self.workers: dict[str, Worker] = {}
         self._open_store, self._timeout = open_store, timedelta(seconds=timeout)
         self._owns_process_group = False
@@ -37,7 +43,7 @@ class Host:
             self.workers[role] = call.args[0](*call.args[1:], **call.kwargs)
         finally:
             CONTEXT.reset(token)
-        return None
+        return getattr(self.workers[role], "places", {})
 
     def serve(self, role: str, method: str, call: Call) -> concurrent.futures.Future[Any]:
         """Start an `async` method."""
@@ -61,6 +67,8 @@ class Host:
         self._owns_process_group = True
 
     def close(self) -> None:
+        for worker in self.workers.values():
+            worker.shutdown()
         self.compute.shutdown(cancel_futures=True)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._loop_thread.join()

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller.cluster import compute_threads
-from hybridrl.single_controller.dispatch import Call
+from hybridrl.single_controller.dispatch import Call, data_parallel
 from hybridrl.single_controller.host import Host
+from hybridrl.single_controller.peer_access import has_peer_access
 from hybridrl.single_controller.worker import registration_of
 
 
@@ -25,6 +26,7 @@ class Failure:
     """An exception as text, which unlike the exception always survives the trip to the driver."""
 
     text: str
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,20 @@ class ObjectHandle:
 
 @ray.remote(concurrency_groups={"serve": 256})
 class HostActor:
+    def has_peer_access(self) -> bool:
+        return has_peer_access()
+
     def locate(self) -> tuple[str, int]:
         """This node's address, and a port on it that stays reserved for the pool's rendezvous."""
         address = ray.util.get_node_ip_address()
         self._socket = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         return address, self._socket.getsockname()[1]
 
-    def start(self, rank: int, places: list[tuple[str, int]], device: str, timeout: float) -> None:
+    def start(
+        self, rank: int, places: list[tuple[str, int]], device: str, timeout: float, variables: dict[str, str]
+    ) -> None:
+        for name, value in variables.items():
+            os.environ.setdefault(name, value)
         neighbours = [other for other, (address, _) in enumerate(places) if address == places[rank][0]]
         # LOCAL_RANK picks the device, and Ray shows each worker only its own.
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(len(places)), LOCAL_RANK="0")
@@ -56,7 +65,7 @@ class HostActor:
                 *places[0], len(places), rank == 0, timedelta(seconds=timeout), master_listen_fd=listener
             )
 
-        self._host = Host(rank, len(places), device, open_store, timeout)
+        self._host = Host(rank, len(places), device, open_store, timeout, places[rank][0])
         self._host.compute.submit(torch.set_num_threads, compute_threads(len(neighbours))).result()
 
     def call(self, role: str, method: str, call: Call) -> Any:
@@ -70,10 +79,14 @@ class HostActor:
         try:
             result = wait()
         except HybridRLError as error:
-            return Failure(str(error))
+            return Failure(str(error), type(error).__name__)
         except Exception as error:
-            return Failure(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
-        registration = registration_of(type(self._host.workers[role]), method)
+            return Failure(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}", type(error).__name__)
+        worker = self._host.workers[role]
+        registration = registration_of(type(worker), method)
         if registration and isinstance(result, DataProto):
+            place = getattr(worker, "places", {}).get(registration.layout)
+            if registration.mode is data_parallel and place and not place.reports:
+                return None
             result.store(registration.stores, lambda piece: ObjectHandle(ray.put(piece)))
         return result

@@ -1,17 +1,23 @@
 """Worker groups on Ray: placement, calls and failures."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller.cluster import ACCELERATORS, is_embedded
 from hybridrl.single_controller.dispatch import Call
 from hybridrl.single_controller.group import ResourcePool, WorkerError, WorkerGroup
+from hybridrl.single_controller.peer_access import nccl_switches
 
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1.0
+_COLLECTIVE_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout")  # As gloo and NCCL put it.
 
 
 class RayResourcePool(ResourcePool):
@@ -20,6 +26,7 @@ class RayResourcePool(ResourcePool):
     Args:
         placement_timeout: Seconds to wait for a cluster to have room, or to grow.
         collective_timeout: Seconds that a rank waits for the others in a collective.
+        call_timeout: Seconds after which a call counts as hung.
     """
 
     def __init__(
@@ -29,6 +36,7 @@ class RayResourcePool(ResourcePool):
         *,
         placement_timeout: float = 300,
         collective_timeout: float = 600,
+        call_timeout: float | None = None,
     ) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -37,12 +45,13 @@ class RayResourcePool(ResourcePool):
 
         if not ray.is_initialized():
             raise RuntimeError("Make a RayResourcePool inside `with ray_session():`, or after `ray.init()`.")
-        self.world_size = sum(process_on_nodes)
+        self.world_size, self._call_timeout = sum(process_on_nodes), call_timeout
         self._actors: list[Any] = []
         bundle = {"CPU": 1} | ({ACCELERATORS[device]: 1} if device != "cpu" else {})
         self._placements = [ray.util.placement_group([bundle] * n, strategy="STRICT_PACK") for n in process_on_nodes]
         try:
             self._await_placement(process_on_nodes, bundle, placement_timeout)
+            self._placements.sort(key=_node_order)
             actor_cls: Any = HostActor
             self._actors = [
                 actor_cls.options(
@@ -55,11 +64,19 @@ class RayResourcePool(ResourcePool):
                 for index in range(placement.bundle_count)
             ]
             places = _collect("A worker", dict(enumerate(actor.locate.remote() for actor in self._actors)))
-            started = [a.start.remote(rank, places, device, collective_timeout) for rank, a in enumerate(self._actors)]
+            settings = places, device, collective_timeout, self._nccl_switches() if device == "cuda" else {}
+            started = [actor.start.remote(rank, *settings) for rank, actor in enumerate(self._actors)]
             _collect("A worker", dict(enumerate(started)))
         except BaseException:
             self.close()
             raise
+
+    def _nccl_switches(self) -> dict[str, str]:
+        firsts = accumulate([0, *(placement.bundle_count for placement in self._placements[:-1])])
+        answers = _collect("A worker", {rank: self._actors[rank].has_peer_access.remote() for rank in firsts})
+        if switches := nccl_switches(answers):
+            logger.warning("Some GPUs have no peer access, so %s are set.", " and ".join(switches))
+        return switches
 
     def _await_placement(self, process_on_nodes: Sequence[int], bundle: dict[str, int], timeout: float) -> None:
         import ray
@@ -85,7 +102,7 @@ class RayResourcePool(ResourcePool):
             for rank, (actor, call) in enumerate(zip(self._actors, calls, strict=True))
             if call is not None
         }
-        return lambda: _collect(f"{role.partition('#')[0]}.{method}", refs)
+        return lambda: _collect(f"{role.partition('#')[0]}.{method}", refs, self._call_timeout)
 
     def close(self) -> None:
         import ray
@@ -102,7 +119,15 @@ class RayWorkerGroup(WorkerGroup):
     """A group on a `RayResourcePool`."""
 
 
-def _collect(what: str, refs: dict[int, Any]) -> list[Any]:
+def _node_order(placement: Any) -> tuple[str, str]:
+    """So that a node's ranks are neighbours, and the same nodes give the same order in every run."""
+    import ray
+
+    node = ray.util.placement_group_table(placement)["bundles_to_node_id"][0]
+    return next(entry["NodeManagerAddress"] for entry in ray.nodes() if entry["NodeID"] == node), node
+
+
+def _collect(what: str, refs: dict[int, Any], timeout: float | None = None) -> list[Any]:
     """Results by rank. A failure is raised when it comes, since the other ranks may wait in a collective for ever."""
     import ray
 
@@ -111,20 +136,37 @@ def _collect(what: str, refs: dict[int, Any]) -> list[Any]:
     pending = {ref: rank for rank, ref in refs.items()}
     results: dict[int, Any] = {}
     failures: list[WorkerError] = []
+    deadline = time.monotonic() + (timeout or math.inf)
     while pending:
         # A rank's death also breaks its peers' collectives. Listen a little longer, to name the cause and not its echo.
-        ready, _ = ray.wait(list(pending), timeout=_GRACE_SECONDS if failures else None)
-        if not ready:
+        ready, _ = ray.wait(list(pending), timeout=_GRACE_SECONDS)
+        if not ready and failures:
             break
+        if not ready and time.monotonic() > deadline:
+            message = (
+                f"{what} hangs: {_ranks(pending.values())} gave no answer in {timeout:g} s (trainer.call_timeout)."
+            )
+            raise WorkerError(message, min(pending.values()), "hung")
+        if not ready:
+            continue
         rank = pending.pop(ready[0])
         try:
             results[rank] = ray.get(ready[0])
         except ray.exceptions.RayTaskError as error:
-            results[rank] = Failure(str(error))
+            results[rank] = Failure(str(error), type(error.cause).__name__)
         except ray.exceptions.RayError as error:
-            raise WorkerError(f"{what} lost the process of rank {rank}: {error}", rank) from None
+            raise WorkerError(f"{what} lost the process of rank {rank}: {error}", rank, "died") from None
         if isinstance(results[rank], Failure):
-            failures.append(WorkerError(f"{what} failed on rank {rank}: {results[rank].text}", rank))
+            failure = results[rank]
+            failures.append(WorkerError(f"{what} failed on rank {rank}: {failure.text}", rank, failure.cause))
+    if failures and pending and _COLLECTIVE_TIMEOUT.search(str(failures[0])):
+        message = f"{what} hangs: {_ranks(pending.values())} kept the others waiting in a collective. {failures[0]}"
+        raise WorkerError(message, min(pending.values()), "hung")
     if failures:
         raise failures[0]
     return [results[rank] for rank in refs]
+
+
+def _ranks(ranks: Iterable[int]) -> str:
+    first, *others = sorted(ranks)
+    return f"rank {first}" + (f" and {len(others)} more" if others else "")

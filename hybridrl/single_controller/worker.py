@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,14 @@ class Registration:
     blocking: bool
     reads: tuple[str, ...] | None
     stores: tuple[str, ...]
+    layout: str = "data"
+
+
+class Place(NamedTuple):
+    """A rank's part in data-parallel calls. Ranks with the same shard get the same rows, and one of them reports."""
+
+    shard: int | None  # None: it is not called.
+    reports: bool = True
 
 
 def register(
@@ -27,6 +35,7 @@ def register(
     blocking: bool = True,
     reads: Sequence[str] | None = None,
     stores: Sequence[str] = (),
+    layout: str = "data",
 ) -> Callable[[F], F]:
     """Make a worker's method callable on its group.
 
@@ -37,12 +46,13 @@ def register(
         blocking: If false, the call returns a `Future` at once.
         reads: The only columns of a `DataProto` argument that are shipped.
         stores: Columns of the result that stay in the object store until something reads them.
+        layout: Under `DP_COMPUTE_PROTO`, the entry of the workers' `places` that divides the rows.
     """
     mode = DISPATCH_MODES.get(dispatch_mode) if isinstance(dispatch_mode, str) else dispatch_mode
 
     def mark(method: F) -> F:
         method.__dict__["registration"] = Registration(
-            mode, blocking, None if reads is None else tuple(reads), tuple(stores)
+            mode, blocking, None if reads is None else tuple(reads), tuple(stores), layout
         )
         return method
 
@@ -62,6 +72,7 @@ class WorkerContext:
     device: torch.device
     compute: Executor
     join_process_group: Callable[[], None]
+    address: str = "127.0.0.1"
 
 
 CONTEXT: ContextVar[WorkerContext] = ContextVar("worker context")
@@ -77,6 +88,9 @@ class Worker:
         self.rank = context.rank
         self.world_size = context.world_size
         self.device = context.device
+        self.address = context.address  # Where other workers reach this node.
+        # By layout, to be filled in `__init__`. Without an entry, each rank gets rows of its own.
+        self.places: dict[str, Place] = {}
         # Where `async` methods do tensor work: two threads that both compute would fight over the cores.
         self.compute = context.compute
         self._join_process_group = context.join_process_group
@@ -84,3 +98,6 @@ class Worker:
     def init_process_group(self) -> None:
         """Set up `torch.distributed` over the pool, unless a colocated worker has."""
         self._join_process_group()
+
+    def shutdown(self) -> None:
+        """Called when an inline pool closes, whose process lives on."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hybridrl.config import Config, ConfigError
+from hybridrl.config.checks import check_layout
 from hybridrl.config.model import PlacementConfig
 from hybridrl.config.plan import workers_on_own_pools
 from hybridrl.engine.device import detect_device
@@ -28,8 +29,8 @@ class Placement:
         self._config, self._stack = config, stack
         trainer = config.trainer
         self._inline = trainer.launcher == "inline"
-        self._on_cluster = not self._inline and given_cluster(trainer.ray_address)
-        if self._on_cluster and not trainer.dry_run:
+        self.on_cluster = not self._inline and given_cluster(trainer.ray_address)
+        if self.on_cluster and not trainer.dry_run:
             stack.enter_context(ray_session(trainer.ray_address))
             found = accelerators_per_node()  # The driver's own node often has none.
         else:
@@ -37,19 +38,20 @@ class Placement:
             found = {} if local == "cpu" else {local: torch.accelerator.device_count()}
         if trainer.device == "auto":
             trainer.device = next(iter(found), "cpu")
-        if not (self._on_cluster or trainer.dry_run):
+        if not (self.on_cluster or trainer.dry_run):
             if trainer.device not in ("cpu", *found):
                 raise ConfigError(f"trainer.device={trainer.device}, but PyTorch finds no such device on this machine.")
             if trainer.nnodes > 1:
                 raise ConfigError(f"trainer.nnodes={trainer.nnodes} needs a cluster: set trainer.ray_address.")
         own, devices = workers_on_own_pools(config), found.get(trainer.device, 0)
-        free = devices if self._on_cluster else devices - own
+        free = devices if self.on_cluster else devices - own
         trainer.n_gpus_per_node = trainer.n_gpus_per_node or (1 if self._inline else max(1, free))
-        if devices and trainer.n_gpus_per_node > free and not (self._on_cluster or trainer.dry_run):
+        if devices and trainer.n_gpus_per_node > free and not (self.on_cluster or trainer.dry_run):
             raise ConfigError(
                 f"trainer.n_gpus_per_node={trainer.n_gpus_per_node}, with {own} more workers on pools of their own, "
                 f"is more than this machine's {devices} {trainer.device} devices."
             )
+        check_layout(config)
         self._shared_shape = [trainer.n_gpus_per_node] * trainer.nnodes
         self.workers = sum(self._shared_shape)
         self.shared_pool: Any = None
@@ -64,6 +66,10 @@ class Placement:
             pool = self.shared_pool = self.shared_pool or self._pool(self._shared_shape)
         return (InlineWorkerGroup if self._inline else RayWorkerGroup)(pool, worker_cls, *args, **kwargs)
 
+    def clients(self, count: int, worker_cls: type[Worker], *args: Any) -> WorkerGroup:
+        """Workers that only talk to servers, and so live in the driver."""
+        return InlineWorkerGroup(self._stack.enter_context(InlineResourcePool(count)), worker_cls, *args)
+
     def _pool(self, shape: list[int]) -> Any:
         trainer = self._config.trainer
         if self._inline:
@@ -74,5 +80,6 @@ class Placement:
         timeouts = {
             "placement_timeout": trainer.placement_timeout,
             "collective_timeout": self._config.actor_rollout_ref.nccl_timeout,
+            "call_timeout": trainer.call_timeout,
         }
         return self._stack.enter_context(RayResourcePool(shape, trainer.device, **timeouts))

@@ -11,8 +11,8 @@ from hybridrl.config import Config, TrainedRoleConfig
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
+from hybridrl.engine.base import ROUTING
 from hybridrl.protocol import DataProto
-from hybridrl.resharding import ReshardingManager
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
@@ -20,8 +20,9 @@ from hybridrl.trainer.collector import Collector
 from hybridrl.trainer.console import Console, say
 from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
 from hybridrl.trainer.placement import Placement
-from hybridrl.trainer.preflight import check_models
+from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
+from hybridrl.trainer.replicas import Replicas
 from hybridrl.trainer.run_folder import RunFolder
 from hybridrl.trainer.source import ExperienceSource, SyncSource
 from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
@@ -111,10 +112,11 @@ class PPOTrainer:
         # The first update runs on the old policy itself, so `ActorLoss` takes its own log-probs for the old ones.
         own_first = int(roles.actor.skip_old_log_prob and isinstance(loss, ActorLoss))
         first, *later = minis
-        parts = [first.of(batch, loss, also=["rollout_log_probs", "weight_versions"])]
+        parts = [first.of(batch, loss, also=[ROUTING, "rollout_log_probs", "weight_versions"])]
         parts[0].meta_info["first_update"] = True
-        parts += [mini.of(batch, loss) for mini in later]
-        if "old_log_probs" in loss.columns and "old_log_probs" not in batch and minis[own_first:]:
+        parts += [mini.of(batch, loss, also=[ROUTING]) for mini in later]
+        reads_old = "old_log_probs" in loss.columns or roles.actor.router_replay.mode == "R2"
+        if reads_old and "old_log_probs" not in batch and minis[own_first:]:
             with self.recorder.timed("old_log_prob"):
                 rows = np.unique(np.concatenate([mini.rows for mini in minis[own_first:]]))
                 old = self.actor_rollout.compute_log_prob(batch[rows]).get()
@@ -205,6 +207,7 @@ class PPOTrainer:
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
         check_models(config, self.tokenizer, prompts.longest)
+        check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         rules = None
         if config.reward.effective_rule_weight:
             rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.sources, **manager.name_args)
@@ -212,10 +215,10 @@ class PPOTrainer:
             rules.wait_ready()
 
         self.init_workers(placement)
-        self.resharding = ReshardingManager(self.actor_rollout)
+        self.resharding = Replicas(config, placement, self.actor_rollout)
         self.resharding.sync()
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, self.actor_rollout, rules, self.reward_model)
+        self.collector = Collector(config, stops, self.resharding, rules, self.reward_model)
         self.source: ExperienceSource = SyncSource(config, prompts, self.collector, self.recorder)
         self.console = stack.enter_context(closing(Console(self.total_steps)))
 

@@ -1,5 +1,6 @@
 """Checks of the models' files against the run, made before any weights load."""
 
+import importlib.util
 from typing import Any
 
 import torch
@@ -8,10 +9,34 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.plan import trained_roles
 from hybridrl.engine.hf_model import load_model_config
+from hybridrl.engine.megatron.support import check_model as check_megatron
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.errors import import_extra
+from hybridrl.rollout.backends import engine_adapter
+from hybridrl.rollout.server.process import check_installed
 from hybridrl.workers.base import tokenizer_of
+from hybridrl.workers.ref_policy import reference_model
 from hybridrl.workers.reward_model import label_index
+
+
+def check_back_ends(config: Config, workers: int, installed: bool) -> None:
+    """That each layout suits its model; with `installed`, also that this machine has the packages."""
+    roles, reward_model = config.actor_rollout_ref, config.reward.reward_model
+    placed: dict[str, tuple[Any, ModelConfig, str]] = {
+        "actor_rollout_ref.actor": (roles.actor, roles.model, roles.actor.strategy),
+        "actor_rollout_ref.ref": (roles.ref, reference_model(config), roles.actor.strategy),
+        **{name: (role, role.model, role.strategy) for name, role in trained_roles(config).items()},
+    }
+    if reward_model.enable:
+        placed["reward_model"] = reward_model, reward_model.model, reward_model.strategy
+    for key, (role, model, strategy) in placed.items():
+        ranks = role.nnodes * role.n_gpus_per_node if role.get("enable_resource_pool") else workers
+        if strategy == "megatron":
+            check_megatron(load_model_config(model), role.megatron, ranks, f"{key}.megatron")
+            if installed and not importlib.util.find_spec("megatron"):
+                import_extra("megatron", "megatron")
+    if installed and roles.rollout.name != "native" and not roles.rollout.urls:
+        check_installed(engine_adapter(roles.rollout.name), roles.rollout.python)
 
 
 def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:

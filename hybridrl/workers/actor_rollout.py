@@ -6,22 +6,27 @@ import torch
 import torch.distributed as dist
 
 from hybridrl.algorithms import update_verdict
+from hybridrl.columns import Stored
 from hybridrl.config import Config
 from hybridrl.config.plan import inference_limit, update_limit
 from hybridrl.engine import LossFn, MicroBatching
-from hybridrl.engine.base import TOKEN_COLUMNS
+from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS
+from hybridrl.engine.device import resolve_dtype
 from hybridrl.protocol import DataProto
 from hybridrl.resharding import SyncError
-from hybridrl.resharding.transport import Receipt, send_in_place
-from hybridrl.rollout import GenerationRequest, Rollout
-from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
-from hybridrl.rollout.native import NativeRollout
+from hybridrl.resharding.manager import Policy
+from hybridrl.resharding.transport import Receipt, WeightSource, send_in_place
+from hybridrl.rollout.batch import BULK_COLUMNS
 from hybridrl.single_controller import Dispatch, register
-from hybridrl.workers.base import ModelWorker, tokenizer_of
+from hybridrl.transport.order import Order
+from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor, reference_model
+from hybridrl.workers.rollout import RolloutHost
+
+_READS = (*TOKEN_COLUMNS, ROUTING)
 
 
-class ActorRolloutWorker(ModelWorker):
+class ActorRolloutWorker(ModelWorker, RolloutHost):
     def __init__(self, config: Config, exact_kl: bool = False) -> None:
         """With `exact_kl` it also holds the reference policy, whose hidden states each micro-batch needs."""
         self.config = config
@@ -29,14 +34,18 @@ class ActorRolloutWorker(ModelWorker):
         actor = roles.actor
         self.tokenizer = tokenizer_of(roles.model)
         options: dict[str, Any] = {"vocab_size": len(self.tokenizer), "temperature": roles.rollout.temperature}
-        super().__init__(config, roles.model, actor.fsdp_config, actor.optim, update_limit(actor, device), **options)
+        self._reference_layout = layout_of(roles.ref, actor.strategy)
+        layout = layout_of(actor, actor.strategy)
+        super().__init__(config, roles.model, layout, actor.optim, update_limit(actor, device), **options)
         self.infer_micro = MicroBatching(*inference_limit(roles.rollout, actor, device))
         if exact_kl and not reference_is_actor(config):
             self.engine.reference = self.engine_cls(
-                reference_model(config), roles.ref.fsdp_config, None, self.device, **options
+                reference_model(config), self._reference_layout, None, self.device, **options
             )
             self.offload()
-        self.rollout: Rollout = NativeRollout(roles.model, roles.rollout, self.tokenizer, self.device, self.compute)
+        self.source = WeightSource(config, self.engine, self.rank, self.address, self.device)
+        if roles.rollout.placement == "colocated":
+            self.start_rollout(self.lora_rank())
         self.version = 0  # Steps that have updated the actor.
 
     def onload(self, optimizer: bool = False) -> None:
@@ -48,30 +57,44 @@ class ActorRolloutWorker(ModelWorker):
         self._move_reference("cpu")
 
     def _move_reference(self, device: torch.device | str) -> None:
-        if self.engine.reference and self.config.actor_rollout_ref.ref.fsdp_config.param_offload:
+        if self.engine.reference and self._reference_layout.param_offload:
             self.engine.reference.to(device)
 
-    @register(Dispatch.DP_COMPUTE_PROTO, reads=["prompt_ids", "sampling", "seed", "uid"], stores=BULK_COLUMNS)
-    async def generate_sequences(self, prompts: DataProto) -> DataProto:
-        columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
-        requests = [GenerationRequest(*row) for row in columns]
-        results = await self.rollout.generate(requests)
-        data = self.config.data
-        return results_to_batch(requests, results, self.tokenizer, data.max_prompt_length, data.max_response_length)
+    @register(Dispatch.DP_COMPUTE_PROTO, reads=BULK_COLUMNS, stores=BULK_COLUMNS)
+    async def adopt(self, generated: DataProto) -> DataProto:
+        """Store these columns anew, since what a process has stored is lost with it."""
+        kept = DataProto()
+        for name, column in generated.tensor_columns.items():
+            kept[name] = column.fetch() if isinstance(column, Stored) else column
+        return kept
 
-    @register(Dispatch.ONE_TO_ALL)
-    def release_rollout(self) -> None:
-        """Free the rollout's memory until the next `sync_weights`."""
-        if self.config.actor_rollout_ref.rollout.free_cache_engine:
-            self.rollout.sleep(keep_weights=False)
+    @register(Dispatch.RANK_ZERO)
+    def lora_rank(self) -> int:
+        """The largest rank of the adapter, which may have come from a file; 0 without LoRA."""
+        adapter = self.engine.adapter_config()
+        return max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()]) if adapter else 0
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_weights(self) -> Receipt:
-        return send_in_place(self.engine.named_weights(self.rollout.weight_dtypes), self.rollout, self.version)
+        """In place, to the native rollout in this process."""
+        assert self.rollout is not None
+        weights = self.engine.named_weights(self.rollout.weight_dtypes, changed_only=self.rollout.version is not None)
+        return send_in_place(weights, self.rollout, self.version)
 
-    @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["old_log_probs"])
+    @register(Dispatch.ONE_TO_ALL)
+    def describe_policy(self, transport: str) -> Policy:
+        sends = transport != "checkpoint" and self.source.sends(transport)
+        return Policy(self.version, self.engine.adapter_config(), self.source.sender.address if sends else None)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def send_weights(self, order: Order, dtypes: dict[str, torch.dtype], changed_only: bool) -> dict[str, int] | None:
+        return self.source.send(order, dtypes, changed_only)
+
+    @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=_READS, stores=["old_log_probs", ROUTING])
     def compute_log_prob(self, batch: DataProto, sum_pi_squared: bool = False) -> DataProto:
         extra = {"sum_pi_squared": "sum_pi_squared"} if sum_pi_squared else {}
+        if self.config.actor_rollout_ref.actor.router_replay.mode == "R2":
+            extra[ROUTING] = ROUTING
         return self.infer(batch, old_log_probs="log_probs", **extra)
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["ref_log_prob"])
@@ -104,6 +127,7 @@ class ActorRolloutWorker(ModelWorker):
         gaps = (seen["log_probs"] - batch["rollout_log_probs"])[mask].abs()
         stale = (batch["weight_versions"][mask] != self.version).sum()
         sums = torch.stack([x.double() for x in (mask.sum(), stale, gaps.sum(), seen["entropy"][mask].sum())])
+        sums = sums if self.engine.reports else torch.zeros_like(sums)
         dist.all_reduce(sums)
         tokens, stale_tokens = int(sums[0]), int(sums[1])
         gap, entropy = (sums[2:] / max(1, tokens)).tolist()
@@ -112,8 +136,9 @@ class ActorRolloutWorker(ModelWorker):
                 f"The rollout missed a weight update: {stale_tokens} of {tokens} tokens were drawn with other weights "
                 f"than the actor's, which are at version {self.version}."
             )
-        rollout = self.config.actor_rollout_ref.rollout
-        default = (0.002 if self.rollout.dtype == torch.float32 else 0.2) / min(1.0, rollout.temperature)
+        model, rollout = self.config.actor_rollout_ref.model, self.config.actor_rollout_ref.rollout
+        exact = resolve_dtype(model.compute_dtype, self.device) == torch.float32 and not rollout.quantization
+        default = (0.002 if exact else 0.2) / min(1.0, rollout.temperature)
         if gap > (tolerance := rollout.log_prob_tolerance or default):
             raise SyncError(
                 f"The rollout's log-probs differ from the trainer's by {gap:.3g} on average, so the two do not compute "

@@ -6,17 +6,29 @@ from typing import Any
 import torch
 
 from hybridrl.config import Config, TrainedRoleConfig
+from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
 from hybridrl.config.plan import MicroLimit, update_limit
 from hybridrl.data import load_tokenizer
 from hybridrl.engine import Engine, LossFn, MicroBatching
-from hybridrl.engine.base import TOKEN_COLUMNS, Head
+from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Head
 from hybridrl.engine.device import reuse_host_memory
 from hybridrl.engine.fsdp import FSDPEngine
 from hybridrl.protocol import DataProto
-from hybridrl.single_controller import Dispatch, Worker, register
+from hybridrl.single_controller import Dispatch, Place, Worker, register
 
-_ENGINES = {"fsdp2": FSDPEngine}
+
+def engine_class(strategy: str) -> Any:
+    if strategy == "fsdp2":
+        return FSDPEngine
+    from hybridrl.engine.megatron import MegatronEngine
+
+    return MegatronEngine
+
+
+def layout_of(role: Any, strategy: str) -> FSDPConfig | MegatronConfig:
+    """The section of a role that its back end reads."""
+    return role.megatron if strategy == "megatron" else role.get("fsdp") or role.fsdp_config
 
 
 class ModelWorker(Worker):
@@ -28,7 +40,7 @@ class ModelWorker(Worker):
         self,
         config: Config,
         model: ModelConfig,
-        fsdp: FSDPConfig,
+        fsdp: FSDPConfig | MegatronConfig,
         optim: OptimConfig | None,
         limit: MicroLimit,
         strategy: str | None = None,
@@ -41,8 +53,9 @@ class ModelWorker(Worker):
         torch.manual_seed(config.trainer.seed)  # Every rank must make the same new weights before sharding.
         self.fsdp = fsdp
         self.micro = self.infer_micro = MicroBatching(*limit)
-        self.engine_cls = _ENGINES[strategy or config.actor_rollout_ref.actor.strategy]
+        self.engine_cls = engine_class(strategy or config.actor_rollout_ref.actor.strategy)
         self.engine: Engine = self.engine_cls(model, fsdp, optim, self.device, **engine_options)
+        self.places["data"] = Place(self.engine.data_rank, self.engine.reports)
         self.offload()
 
     def onload(self, optimizer: bool = False) -> None:
@@ -60,7 +73,10 @@ class ModelWorker(Worker):
         self.onload()
         outputs = self.engine.infer(batch, list(names.values()), self.infer_micro)
         self.offload()
-        return DataProto.from_dict({column: outputs[output] for column, output in names.items()})
+        result = DataProto.from_dict({column: outputs[name] for column, name in names.items() if name != ROUTING})
+        for column in (column for column, name in names.items() if name == ROUTING):
+            result[column] = outputs[ROUTING]
+        return result
 
     @register(Dispatch.DP_COMPUTE_PROTO)
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
@@ -83,7 +99,8 @@ class TrainedWorker(ModelWorker):
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         options = {"vocab_size": len(self.tokenizer), "temperature": config.actor_rollout_ref.rollout.temperature}
         limit = update_limit(role, config.trainer.device)
-        super().__init__(config, role.model, role.fsdp, role.optim, limit, role.strategy, head=head, **options)
+        layout = layout_of(role, role.strategy)
+        super().__init__(config, role.model, layout, role.optim, limit, role.strategy, head=head, **options)
 
 
 def tokenizer_of(model: ModelConfig) -> Any:

@@ -9,7 +9,7 @@ from hybridrl.config.plan import inference_limit
 from hybridrl.engine.base import TOKEN_COLUMNS
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller import Dispatch, register
-from hybridrl.workers.base import ModelWorker
+from hybridrl.workers.base import ModelWorker, layout_of
 
 
 def reference_model(config: Config) -> ModelConfig:
@@ -28,7 +28,8 @@ class RefPolicyWorker(ModelWorker):
         roles = config.actor_rollout_ref
         limit = inference_limit(roles.ref, roles.actor, config.trainer.device)
         options: dict[str, Any] = {"vocab_size": vocab_size, "temperature": roles.rollout.temperature}
-        super().__init__(config, reference_model(config), roles.ref.fsdp_config, None, limit, **options)
+        layout = layout_of(roles.ref, roles.actor.strategy)
+        super().__init__(config, reference_model(config), layout, None, limit, **options)
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["ref_log_prob"])
     def compute_ref_log_prob(self, batch: DataProto) -> DataProto:

@@ -11,7 +11,7 @@ from hybridrl.config.plan import update_limit
 from hybridrl.engine.hf_model import load_model_config
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller import Dispatch, register
-from hybridrl.workers.base import ModelWorker, tokenizer_of
+from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of
 
 
 def label_index(label: str | None, model_config: Any) -> int:
@@ -32,7 +32,8 @@ class RewardModelWorker(ModelWorker):
             own.forward_max_token_len_per_gpu or update_limit(config.actor_rollout_ref.actor, config.trainer.device)[1]
         )
         options: dict[str, Any] = {"head": "score", "label": label_index(own.label, model_config)}
-        super().__init__(config, own.model, own.fsdp, None, (own.micro_batch_size_per_gpu, budget), **options)
+        limit = own.micro_batch_size_per_gpu, budget
+        super().__init__(config, own.model, layout_of(own, own.strategy), None, limit, own.strategy, **options)
         self.tokenizer = tokenizer_of(own.model)
         self.tokenizer.truncation_side = "left"  # The response is at the end.
         model_config = model_config.get_text_config()

@@ -1,0 +1,103 @@
+"""An engine's server as a child process."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from packaging.specifiers import SpecifierSet
+
+import hybridrl
+from hybridrl.errors import ConfigError
+from hybridrl.rollout.server.adapter import EngineAdapter
+from hybridrl.single_controller.janitor import Janitor
+
+_TAIL_BYTES, _TAIL_LINES = 1 << 16, 25
+# They describe the trainer's process group, and an engine would take them for its own.
+_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def check_version(engine: type[EngineAdapter], version: str, where: str) -> None:
+    if not SpecifierSet(engine.versions).contains(version, prereleases=True):
+        raise ConfigError(
+            f"{where} has {engine.name} {version}, but HybridRL supports {engine.name}{engine.versions}. "
+            f'Run: pip install "{engine.name}{engine.versions}"'
+        )
+
+
+def check_installed(engine: type[EngineAdapter], python: str | None) -> None:
+    python = os.path.expanduser(python or sys.executable)
+    query = f"import importlib.metadata as m; print(m.version({engine.name!r}))"
+    try:
+        found = subprocess.run([python, "-c", query], capture_output=True, text=True)
+    except OSError as error:
+        raise ConfigError(f"actor_rollout_ref.rollout.python: cannot run {python} ({error.strerror}).") from None
+    if found.returncode:
+        raise ConfigError(
+            f'{python} has no {engine.name}. In the checkout, run: pip install -e ".[{engine.name}]", or name another '
+            "environment's Python in actor_rollout_ref.rollout.python."
+        )
+    check_version(engine, found.stdout.split()[-1], python)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class ServerProcess:
+    """It and its children end, and `folder` goes, when it is closed or this process dies."""
+
+    def __init__(
+        self, python: str | None, arguments: Sequence[str], variables: Mapping[str, str], folder: Path
+    ) -> None:
+        self._janitor, self._log = Janitor(str(folder)), folder / "server.log"
+        # Only our package is shown to the engine: the folder that it lies in may hold another torch.
+        (packages := folder / "packages").mkdir()
+        (packages / "hybridrl").symlink_to(Path(hybridrl.__file__).parent)
+        (folder / "tmp").mkdir()
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        env |= {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONUNBUFFERED": "1", **variables}
+        inherited = env.get("PYTHONPATH", "").split(os.pathsep)
+        if python:  # Ray workers carry the driver's whole search path, which belongs to another environment.
+            inherited = [path for path in inherited if not path.startswith((sys.prefix, sys.base_prefix))]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), *inherited]))
+        env["TMPDIR"] = str(folder / "tmp")
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [os.path.expanduser(python or sys.executable), *arguments],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self._janitor.end_group(self.pid)
+
+    def fate(self) -> str | None:
+        """How it ended, if it has."""
+        if (code := self._process.poll()) is None:
+            return None
+        if code == -signal.SIGKILL:
+            return "was killed by SIGKILL, as happens when the host runs out of memory"
+        return f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+
+    def last_words(self) -> str:
+        """The end of its output, after the first error in it, which is often the cause of those that follow."""
+        with contextlib.suppress(OSError), self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))
+            lines = [line[:400] for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+            errors = [line for line in lines[:-_TAIL_LINES] if re.search(r"\b\w+(Error|Exception): ", line)]
+            return "\n".join(["", "The end of its output:", *errors[:1], *lines[-_TAIL_LINES:]]) if lines else ""
+        return ""
+
+    def close(self) -> None:
+        self._janitor.close()
+        self._process.wait()

@@ -1,0 +1,228 @@
+"""A server behind the `Rollout` interface."""
+
+import asyncio
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Collection, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiohttp
+import torch
+
+from hybridrl.config.model import ModelConfig
+from hybridrl.config.rollout import RolloutConfig
+from hybridrl.engine.device import resolve_dtype
+from hybridrl.engine.hf_model import distinct_weights, empty_model
+from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, RolloutError, check_requests
+from hybridrl.rollout.server.adapter import EngineAdapter, ServerSpec
+from hybridrl.rollout.server.connection import Connection, HttpError
+from hybridrl.rollout.server.process import ServerProcess, check_installed, check_version, free_port
+from hybridrl.rollout.server.requests import Requests
+from hybridrl.rollout.server.weights import ServedModel
+from hybridrl.transport.order import Order
+
+T = TypeVar("T")
+_REMOTE_PATIENCE = 120  # Seconds to wait for a user's server, which may still be starting.
+
+
+class ServerRollout(Rollout):
+    """Starts a server with no weights, or with `url` takes over one that runs. `options` are those of `ServerSpec`."""
+
+    def __init__(
+        self,
+        engine: type[EngineAdapter],
+        model: ModelConfig,
+        config: RolloutConfig,
+        tokenizer: Any,
+        device: torch.device,
+        *,
+        url: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        if url is None:
+            check_installed(engine, config.python)
+        self.config, self.device, self.tokenizer = config, device, tokenizer
+        self.dtype = resolve_dtype(model.compute_dtype, device)
+        shapes = empty_model(model, self.dtype, torch.device("meta"))
+        self.weight_dtypes = {name: weight.dtype for name, weight in distinct_weights(shapes)}
+        self.served = ServedModel(model, config, self.dtype)
+        vocab_size = min(len(tokenizer), shapes.get_input_embeddings().weight.shape[0])
+        self._spec = ServerSpec(config, "", self.dtype, device.type, vocab_size, **options)
+        self._engine_cls, self._url, self._variables = engine, url, dict(variables or {})
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name=engine.name, daemon=True).start()
+        self._control = asyncio.Lock()
+        try:
+            self._run(self._start())
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def version(self) -> int | None:  # type: ignore[override]
+        return self._requests.version
+
+    @property
+    def lost(self) -> bool:  # type: ignore[override]
+        return self.connection.lost is not None
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        async def explained() -> T:
+            try:
+                return await work
+            except (RolloutError, aiohttp.ClientError, OSError, LookupError, TypeError) as error:
+                raise await self.connection.explain(error) from None
+
+        return asyncio.run_coroutine_threadsafe(explained(), self._loop)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        async def alone() -> T:
+            async with self._control:
+                return await work
+
+        return self._submit(alone()).result()
+
+    async def _start(self) -> None:
+        port, name = free_port(), self._engine_cls.name
+        self.connection = Connection(name, self._url or f"http://127.0.0.1:{port}", self.config.timeout)
+        folder = None if self._url else Path(tempfile.mkdtemp(prefix=f"hybridrl-{name}-"))
+        self.engine = self._engine_cls(replace(self._spec, folder=f"{folder}/model" if folder else ""), self.connection)
+        self._requests = Requests(self.engine, self.connection, self.tokenizer)
+        self._asleep: list[str] = []  # The parts whose memory is given back.
+        self._checksums: dict[str, int] = {}
+        if folder:
+            try:
+                self.served.write_config(folder / "model")
+                self.tokenizer.save_pretrained(folder / "model")
+                arguments, variables = self.engine.launch(port)
+            except BaseException:
+                shutil.rmtree(folder)
+                raise
+            self.connection.process = ServerProcess(self.config.python, arguments, variables | self._variables, folder)
+        await self._await_server(min(self.config.timeout, _REMOTE_PATIENCE) if self._url else self.config.timeout)
+        if self._url:
+            check_version(self._engine_cls, await self.engine.version(), self.connection.label)
+        self.ranks = await self.engine.connect()
+        self.has_receiver = getattr(self.engine, "has_receiver", True)
+
+    async def _await_server(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return await self.engine.ping()
+            except (aiohttp.ClientError, OSError, HttpError) as error:
+                if isinstance(error, HttpError) and error.status < 500:
+                    raise
+                if time.monotonic() > deadline:
+                    raise self.connection.give_up(f"was not up after {patience:g} s ({error})") from None
+            await asyncio.sleep(0.25)
+
+    async def _stop(self) -> None:
+        await self.connection.close()
+        if hasattr(self, "_requests"):
+            self._requests.release()  # Those that wait now fail with the cause.
+        if self.connection.process:
+            self.connection.process.close()
+
+    def restart(self) -> None:
+        self._run(self._stop())
+        self._run(self._start())
+
+    def close(self) -> None:
+        if self._loop.is_running():
+            self._submit(self._stop()).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
+        check_requests(requests)
+
+        async def serve_all() -> list[GenerationResult]:
+            tasks = [asyncio.ensure_future(self._requests.serve(request)) for request in requests]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        return await asyncio.wrap_future(self._submit(serve_all()))
+
+    def abort(self, request_ids: Collection[str] | None = None) -> None:
+        self._submit(self._requests.abort(request_ids)).result()
+
+    def pause(self) -> None:
+        self._run(self._requests.hold("paused"))
+
+    def resume(self) -> None:
+        async def resume() -> None:
+            self._requests.release("paused")
+
+        self._run(resume())
+
+    def sleep(self, keep_weights: bool = True) -> None:
+        async def sleep() -> None:
+            await self._requests.hold("asleep")
+            if self._asleep == ["cache"]:
+                await self._wake("cache")
+            if not self._asleep:
+                await self.engine.sleep(keep_weights)
+                self._asleep = ["weights", "cache"]
+            if not keep_weights:
+                self._requests.version = None
+
+        self._run(sleep())
+
+    def wake(self) -> None:
+        self._run(self._wake("weights", "cache"))
+
+    async def _wake(self, *parts: str) -> None:
+        for part in parts:
+            if part in self._asleep:
+                await (self.engine.wake_weights() if part == "weights" else self.engine.wake_cache())
+                self._asleep.remove(part)
+        if not self._asleep:
+            self._requests.release("asleep")
+
+    def receive(self, order: Order) -> list[dict[str, Any]]:
+        return self._run(self._receive(order))
+
+    async def _receive(self, order: Order) -> list[dict[str, Any]]:
+        requests = self._requests
+        await requests.hold("update")
+        try:
+            if order.adapter is not None and requests.version is None:
+                raise RolloutError(
+                    "The rollout has no whole set of weights for an adapter: an update never reached it."
+                )
+            requests.version = None
+            await self._wake("weights")
+            receipts = await self.engine.receive(asdict(order))
+            if self.has_receiver and len(receipts) != self.ranks:
+                raise RolloutError(f"{self.connection.label} gave {len(receipts)} receipts for {self.ranks} workers.")
+            if order.adapter is not None:
+                name = f"policy-{uuid.uuid4().hex[:8]}"
+                folder = receipts[0]["adapter_folder"] if receipts else order.folder
+                await self.engine.load_adapter(name, str(folder), requests.adapter)
+                requests.adapter = name
+            await self.engine.drop_cache()
+            self._checksums = receipts[0]["checksums"] if receipts else {}
+            requests.version = order.version
+            return receipts
+        finally:
+            requests.release("update")
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> None:
+        with tempfile.TemporaryDirectory(prefix="hybridrl-weights-", dir=self.config.sync.folder) as folder:
+            self.served.write(self.served.convert(weights), Path(folder))
+            self.receive(Order("checkpoint", uuid.uuid4().hex, version, self.config.timeout, folder=folder))
+        self.wake()
+
+    def checksums(self) -> dict[str, int]:
+        """Of the tensors as the engine's loader got them, since it goes on to fuse and split them."""
+        return self._checksums

@@ -1,0 +1,68 @@
+"""The receiving end of an update, which runs in each worker of a rollout."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hybridrl.transport import mailbox
+from hybridrl.transport.buckets import Bucket, Summed, unpack
+from hybridrl.transport.files import read_files, write_adapter
+from hybridrl.transport.links import open_link, synchronize
+from hybridrl.transport.order import Order, TransportError
+
+Load = Callable[[Iterator[tuple[str, torch.Tensor]]], object]
+_adapters: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def receive(order: dict[str, Any], rank: int, device: torch.device, load: Load) -> dict[str, Any]:
+    """Give `load` the update's tensors. The receipt has the checksums of those that it took.
+
+    A LoRA adapter is written to a folder instead, which the receipt names.
+    """
+    update, receipt = Order(**order), {}
+    if update.transport == "checkpoint":
+        tensors = _from_files(update, device)
+    else:
+        tensors = unpack(_buckets(update, update.first + rank, device), device)
+    stream = Summed(tensors)
+    if update.adapter is None:
+        load(stream)
+    else:
+        receipt["adapter_folder"] = _adapter_folder()
+        write_adapter(update.adapter, stream, Path(receipt["adapter_folder"]))
+    if left := [name for name, _ in stream]:
+        raise TransportError(f"The rollout's loader left {len(left)} tensors unread, such as {left[0]}.")
+    return receipt | {"version": update.version, "checksums": stream.finish()}
+
+
+def _buckets(order: Order, number: int, device: torch.device) -> Iterator[Bucket]:
+    store = mailbox.connect(*order.sender_of(number))
+    box = mailbox.Mailbox(store, order)
+    with closing(open_link(order, device, store, 1 + number)) as link:
+        for turn in itertools.count():
+            if (message := box.ask(turn)) is None:
+                return
+            yield Bucket(message["pieces"], link.fetch(message["data"]))
+            synchronize(device)  # The sender is about to be told that it may overwrite the bucket.
+
+
+def _from_files(order: Order, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    if not any(Path(str(order.folder)).glob("*.safetensors")):
+        raise TransportError(
+            f"The rollout finds no weights in {order.folder}. Set actor_rollout_ref.rollout.sync.folder to a folder "
+            "that has the same path on its machine and the trainer's."
+        )
+    return read_files(Path(str(order.folder)), device)
+
+
+def _adapter_folder() -> str:
+    # An engine may read its current adapter again, so the previous one stays until the next replaces it.
+    _adapters.append(tempfile.TemporaryDirectory(prefix="hybridrl-adapter-"))
+    while len(_adapters) > 2:
+        _adapters.pop(0).cleanup()
+    return _adapters[-1].name

@@ -1,0 +1,122 @@
+"""The rollout role: a replica beside the actor, on a pool of its own, or as the client of a user's server."""
+
+import asyncio
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from hybridrl.config import Config
+from hybridrl.engine.device import reuse_host_memory
+from hybridrl.protocol import DataProto
+from hybridrl.resharding.choice import choose_transport
+from hybridrl.resharding.manager import Replica
+from hybridrl.rollout import GenerationRequest, Rollout
+from hybridrl.rollout.backends import engine_adapter
+from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
+from hybridrl.rollout.native import NativeRollout
+from hybridrl.rollout.output import check_output
+from hybridrl.single_controller import Dispatch, Place, Worker, register
+from hybridrl.transport.order import Order
+from hybridrl.workers.base import tokenizer_of
+
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+
+
+class RolloutHost(Worker):
+    """Of the ranks that make up a replica, the first holds its `rollout`, and the others only lend their devices."""
+
+    config: Config
+    tokenizer: Any
+    rollout: Rollout | None = None
+
+    def start_rollout(self, lora_rank: int = 0) -> None:
+        roles, data = self.config.actor_rollout_ref, self.config.data
+        config = roles.rollout
+        if config.name == "native":
+            self.rollout = NativeRollout(roles.model, config, self.tokenizer, self.device, self.compute)
+        else:
+            from hybridrl.rollout.server.rollout import ServerRollout
+
+            where = {"url": config.urls[self.rank]} if config.urls else {"variables": self._replica_devices()}
+            if self.rank % config.ranks_per_replica == 0:
+                self.rollout = ServerRollout(
+                    engine_adapter(config.name),
+                    roles.model,
+                    config,
+                    self.tokenizer,
+                    self.device,
+                    max_length=data.max_prompt_length + data.max_response_length,
+                    lora_rank=lora_rank,
+                    sleeps=config.placement == "colocated" and config.free_cache_engine,
+                    with_routing=roles.actor.router_replay.mode == "R3",
+                    **where,  # type: ignore[arg-type]
+                )
+        self.places["rollout"] = Place(self.rank // config.ranks_per_replica if self.rollout else None)
+
+    def _replica_devices(self) -> dict[str, str]:
+        """Each worker sees only its own device, and a server must see all those of its replica."""
+        size = self.config.actor_rollout_ref.rollout.ranks_per_replica
+        if size == 1:
+            return {}
+        self.init_process_group()
+        seen: list[Any] = [None] * self.world_size
+        dist.all_gather_object(seen, {name: os.environ[name] for name in _VISIBLE if os.environ.get(name)})
+        return {name: ",".join(peer[name] for peer in seen[self.rank : self.rank + size]) for name in seen[self.rank]}
+
+    def shutdown(self) -> None:
+        if self.rollout:
+            self.rollout.close()
+
+    @register(
+        Dispatch.DP_COMPUTE_PROTO,
+        reads=["prompt_ids", "sampling", "seed", "uid"],
+        stores=BULK_COLUMNS,
+        layout="rollout",
+    )
+    async def generate_sequences(self, prompts: DataProto) -> DataProto:
+        assert self.rollout is not None
+        roles, data = self.config.actor_rollout_ref, self.config.data
+        columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
+        requests = [GenerationRequest(*row, with_routing=roles.actor.router_replay.mode == "R3") for row in columns]
+        results = await self.rollout.generate(requests)
+        check_output(roles.rollout.name, requests, results, len(self.tokenizer))
+        return results_to_batch(requests, results, self.tokenizer, data.max_prompt_length, data.max_response_length)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def release_rollout(self) -> None:
+        """Free the rollout's memory until the next sync."""
+        roles = self.config.actor_rollout_ref
+        if self.rollout and roles.rollout.free_cache_engine:
+            in_place = choose_transport(self.config) == "in_place"
+            self.rollout.sleep(keep_weights=roles.model.uses_lora and not in_place)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def wake_rollout(self) -> None:
+        if self.rollout:
+            self.rollout.wake()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def describe_rollout(self) -> Replica | None:
+        rollout = self.rollout
+        return Replica(rollout.ranks, rollout.weight_dtypes, rollout.has_receiver) if rollout else None
+
+    @register(Dispatch.ALL_TO_ALL, blocking=False)
+    async def receive_weights(self, order: Order) -> list[dict[str, Any]]:
+        """It runs beside `send_weights`, which may be in this very process."""
+        return await asyncio.to_thread(self.rollout.receive, order) if self.rollout else []
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def revive_rollout(self) -> None:
+        """Drop all requests, and restart a server that was lost."""
+        if self.rollout:
+            await asyncio.to_thread(self.rollout.restart if self.rollout.lost else self.rollout.abort)
+
+
+class RolloutWorker(RolloutHost):
+    def __init__(self, config: Config, lora_rank: int = 0) -> None:
+        super().__init__()
+        self.config, self.tokenizer = config, tokenizer_of(config.actor_rollout_ref.model)
+        if self.device.type == "cpu" and config.actor_rollout_ref.rollout.name == "native":
+            reuse_host_memory()
+        self.start_rollout(lora_rank)

@@ -1,0 +1,5 @@
+from tests.rollout.contract import RolloutContract
+
+
+class TestNative(RolloutContract):
+    backend = "native"

@@ -1,0 +1,87 @@
+"""Whole runs that are the same for every server engine. Subclass `EngineRuns`, and set `backend` and `shape`.
+
+Each sync compares the checksums of what every engine worker received with the trainer's, and each step compares the
+engine's log-probs with the trainer's to 0.002. So a run that ends with changed weights has proved its syncs.
+"""
+
+import os
+import signal
+from typing import ClassVar
+
+import pytest
+
+from hybridrl.config.rollout import RolloutConfig
+from hybridrl.errors import HybridRLError
+from hybridrl.single_controller import RayResourcePool, Worker, WorkerGroup, register
+from hybridrl.trainer import PPOTrainer
+from tests.rollout.contract import make_rollout
+from tests.runs import on_pool, train
+
+
+class Saboteur(Worker):
+    @register("rank_zero")
+    def signal_servers(self, number):
+        """To the process group of each server that this worker started."""
+        import psutil
+
+        for child in psutil.Process().children():
+            if child.status() != psutil.STATUS_ZOMBIE and os.getpgid(child.pid) == child.pid:
+                os.killpg(child.pid, number)
+
+
+class EngineRuns:
+    backend: str
+    shape: ClassVar[dict] = {}
+    settings: ClassVar[tuple] = ()
+
+    @pytest.fixture
+    def go(self, tmp_path, tiny, ray_pool):
+        """A run on two FSDP2 ranks. Their pool is its own, since the servers end with it."""
+
+        def go(*settings, trainer=PPOTrainer, family="llama"):
+            model = tiny(family, **self.shape)
+            common = f"rollout.name={self.backend}", "trainer.launcher=ray", "trainer.n_gpus_per_node=2"
+            small = "rollout.sync.bucket_mb=0.02", "rollout.timeout=300", "actor.optim.lr=0.2"
+            with RayResourcePool([2]) as pool:
+                run = train(tmp_path, model, *common, *small, *self.settings, *settings, trainer=on_pool(pool, trainer))
+            assert len(run.series("training/rollout_log_prob_gap")) == 2
+            assert max(change.abs().max() for change in run.change(model).values()) > 1e-3
+            return run
+
+        return go
+
+    def test_one_replica_of_tensor_parallel_size_2(self, go):
+        go("rollout.tensor_model_parallel_size=2")
+
+    def test_two_replicas_under_lora(self, go):
+        go("model.lora_rank=8", "actor.optim.lr=1")
+
+    def test_a_replica_on_its_own_pool_is_killed_and_replaced(self, go, caplog):
+        class Killing(PPOTrainer):
+            def step(self):
+                if self.global_step == 2:
+                    WorkerGroup(self.resharding.rollouts.pool, Saboteur).signal_servers(signal.SIGKILL)
+                return super().step()
+
+        go("rollout.enable_resource_pool=true", trainer=Killing)
+        assert f"The {self.backend} server at" in caplog.text and "was killed by SIGKILL" in caplog.text
+
+    def test_a_server_by_url_and_then_one_that_hangs(self, go, tiny, tmp_path):
+        model, config = tiny("llama", **self.shape), RolloutConfig(name=self.backend, timeout=300)
+        server = make_rollout(self.backend, model, config)
+
+        class Freezing(PPOTrainer):
+            def step(self):
+                os.killpg(server.connection.process.pid, signal.SIGSTOP)
+                return super().step()
+
+        try:
+            url = f"rollout.urls=['{server.connection.url}']"
+            go(url)
+            settings = f"rollout.name={self.backend}", url, "rollout.timeout=8", "trainer.max_restarts=0"
+            with pytest.raises(
+                HybridRLError, match=f"The {self.backend} server at .* hangs: it answered nothing for 8 s"
+            ):
+                train(tmp_path / "frozen", model, *settings, trainer=Freezing)
+        finally:
+            server.close()

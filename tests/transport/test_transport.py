@@ -1,0 +1,103 @@
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybridrl.rollout.server.weights import quantize_blocks
+from hybridrl.single_controller.peer_access import has_peer_access, nccl_switches
+from hybridrl.transport.buckets import pack, unpack
+from hybridrl.transport.files import read_files, write_files
+from hybridrl.transport.order import Order, TransportError
+from hybridrl.transport.receiver import receive
+from hybridrl.transport.sender import Sender
+
+CPU = torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.float8_e4m3fn]
+SHAPES = st.lists(st.tuples(st.lists(st.integers(1, 7), max_size=3), st.sampled_from(DTYPES)), min_size=1, max_size=6)
+
+
+def weights(shapes):
+    """Transposed, so that they are not contiguous."""
+    random = torch.Generator().manual_seed(0)
+    made = [(9 * torch.randn(shape, generator=random)).to(dtype) for shape, dtype in shapes]
+    return {f"w{i}": tensor.mT if tensor.ndim > 1 else tensor for i, tensor in enumerate(made)}
+
+
+def assert_same(actual, expected):
+    assert {n: (t.dtype, t.tolist()) for n, t in actual.items()} == {
+        n: (t.dtype, t.tolist()) for n, t in expected.items()
+    }
+
+
+@given(SHAPES, st.integers(1, 200))
+def test_any_tensors_survive_any_bucket_size_in_one_reused_buffer(shapes, size):
+    sent, buffer = weights(shapes), torch.empty(size, dtype=torch.uint8)
+    assert_same(dict(unpack(pack(sent.items(), lambda: buffer), CPU)), sent)
+
+
+@given(SHAPES, st.integers(1, 400))
+def test_any_tensors_survive_any_file_size(tmp_path_factory, shapes, size):
+    write_files(weights(shapes).items(), folder := tmp_path_factory.mktemp("files"), size)
+    assert_same(dict(read_files(folder, CPU)), weights(shapes))
+
+
+@pytest.mark.parametrize(("transport", "receivers"), [("ipc", 1), ("collective", 3)])
+def test_the_next_bucket_is_gathered_while_the_last_is_taken_and_no_more(transport, receivers):
+    sender, gathered, alive, third = Sender("127.0.0.1", CPU), [], [], threading.Event()
+    order = Order(transport, "update", 7, 30, [sender.address], receivers, group=f"group-{sender.address}")
+
+    def stream():
+        for i in range(8):  # Each fills a bucket.
+            alive.append(sum(tensor() is not None for tensor in gathered))
+            gathered.append(weakref.ref(tensor := torch.full((100,), float(i))))
+            if i == 2:
+                third.set()
+            yield f"w{i}", tensor
+            del tensor
+
+    def load(tensors):
+        for i, (_, tensor) in enumerate(tensors):
+            assert tensor.tolist() == [i] * 100 and len(gathered) <= i + 2
+            assert i != 1 or third.wait(30)
+
+    with ThreadPoolExecutor(receivers) as pool:
+        receipts = [pool.submit(receive, asdict(replace(order, first=i)), 0, CPU, load) for i in range(receivers)]
+        sender.send(stream(), order, 400)
+        assert [(len(r.result()["checksums"]), r.result()["version"]) for r in receipts] == [(8, 7)] * receivers
+    assert alive == [0] * 8
+
+
+def test_each_side_gives_up_on_a_silent_other():
+    sender = Sender("127.0.0.1", CPU)
+    order = Order("ipc", "first", 0, 0.2, [sender.address])
+    with pytest.raises(TransportError, match=r"The rollout took nothing for 0\.2 s"):
+        sender.send([("w", torch.ones(3))], order, 64)
+    with pytest.raises(TransportError, match=r"The trainer sent nothing for 0\.2 s"):
+        receive(asdict(replace(order, name="second")), 0, CPU, list)
+
+
+def test_a_folder_that_the_rollout_cannot_see_is_named(tmp_path):
+    with pytest.raises(TransportError, match=r"finds no weights in .*sync\.folder"):
+        receive(asdict(Order("checkpoint", "update", 0, 1, folder=str(tmp_path / "elsewhere"))), 0, CPU, list)
+
+
+def test_fp8_blocks_are_scaled_each_by_itself():
+    weight = torch.randn(200, 300, generator=torch.Generator().manual_seed(0))
+    weight[:128, 128:256] *= 1e4
+    weight[128:, :128] = 0
+    values, scales = quantize_blocks(weight)
+    assert (values.dtype, values.shape, scales.shape) == (torch.float8_e4m3fn, weight.shape, (2, 3))
+    factors = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:200, :300]
+    assert (
+        (values.float() * factors - weight).abs() <= weight.abs() / 16 + factors / 512
+    ).all()  # Three mantissa bits.
+
+
+def test_one_node_without_peer_access_switches_nccl_for_all():
+    assert nccl_switches([has_peer_access() or torch.cuda.is_available(), True]) == {}
+    assert nccl_switches([True, False]) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
