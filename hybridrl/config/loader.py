@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hybridrl import redaction
 from hybridrl.algorithms import ALGORITHM_TYPES
 from hybridrl.config.checks import check
 from hybridrl.config.fields import build, flatten, keys_of, nest, values_of
@@ -70,6 +71,7 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
         tree: Any = OmegaConf.to_container(OmegaConf.create(nest(values)), resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, RecursionError) as error:
         raise ConfigError(f"{getattr(error, 'full_key', 'The config')}: {str(error).splitlines()[0]}") from None
+    redaction.remember(flatten(tree))
     config = build(schema, tree)
     config.notices = notices
     if not config.data.train_files:
@@ -89,7 +91,7 @@ def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    """Text from which `load_config` gives the same config."""
+    """Text from which `load_config` gives the same config, but for its secrets."""
 
     def escaped(value: Any) -> Any:
         if isinstance(value, dict):
@@ -98,7 +100,7 @@ def to_yaml(config: Config) -> str:
             return [escaped(item) for item in value]
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
-    return OmegaConf.to_yaml(escaped(nest(values_of(config))))
+    return OmegaConf.to_yaml(escaped(redaction.without_secrets(nest(values_of(config)))))
 
 
 def import_external_modules() -> None:

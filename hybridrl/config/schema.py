@@ -138,6 +138,9 @@ class TrainerConfig(Section):
     )
     nnodes: int = option(1, "Nodes.", at_least=1)
     ray_address: str | None = option(None, "A cluster to join; unset, `RAY_ADDRESS`, or else an embedded Ray.")
+    env_vars: dict[str, Any] = option(
+        {}, "Environment variables of the driver and all workers; null, the driver's own."
+    )
     placement_timeout: float = option(300.0, "Seconds to wait for a cluster to have room.", above=0)
     call_timeout: float = option(10800.0, "Seconds after which a call to a worker counts as hung.", above=0)
     max_restarts: int = option(

@@ -44,6 +44,7 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
     r"data\.trust_remote_code": Renamed(f"{_ARR}.model.trust_remote_code"),
     rf"{_ARR}\.actor\.use_prefix_grouper": Renamed(f"{_ARR}.model.share_prefixes"),
     r"ray_kwargs\.ray_init\.address": Renamed("trainer.ray_address"),
+    r"ray_kwargs\.ray_init\.runtime_env\.(env_vars(?:\..+)?)": Renamed(r"trainer.\1"),
     r"trainer\.logger": Ignored("metrics go to the console and to metrics.jsonl"),
     r"trainer\.balance_batch": Ignored("rows are always balanced over the ranks"),
     r"data\.(return_raw_chat|dataloader_num_workers|filter_overlong_prompts_workers)": Ignored(

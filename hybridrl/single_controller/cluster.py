@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import secrets
@@ -10,12 +11,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from hybridrl.errors import HybridRLError
+from hybridrl.single_controller import shipping
+from hybridrl.single_controller.variables import environment, start_up_variables
 
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}  # Ray's name for each type of device.
 _embedded = False
@@ -44,20 +48,6 @@ def loopback_collectives() -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
-@contextlib.contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
 def given_cluster(address: str | None) -> bool:
     """Whether `ray_session(address)` would use a Ray that is not ours."""
     import ray
@@ -75,22 +65,19 @@ def accelerators_per_node() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, *, min_cpus: int = 1) -> Iterator[None]:
+def ray_session(address: str | None = None, *, min_cpus: int = 1, code: Sequence[str] = ()) -> Iterator[None]:
     """Ray for the length of a `with` block.
 
     It uses the caller's Ray if that is running, joins `address` or `RAY_ADDRESS` if there is one, and otherwise starts
     an embedded Ray with room for `min_cpus` workers, all of whose processes are gone when the block ends.
+    A cluster that it joins is sent HybridRL, the user's modules, and the Python files in `code` with what they import.
     """
     import ray
 
     if ray.is_initialized():
         yield
     elif given_cluster(address):
-        address = address or os.environ["RAY_ADDRESS"]
-        try:
-            ray.init(address=address, logging_level=logging.WARNING)
-        except ConnectionError as error:
-            raise HybridRLError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        _join(address or os.environ["RAY_ADDRESS"], code)
         try:
             yield
         finally:
@@ -98,6 +85,23 @@ def ray_session(address: str | None = None, *, min_cpus: int = 1) -> Iterator[No
     else:
         with _embedded_ray(max(min_cpus, usable_cores())):
             yield
+
+
+def _join(address: str, code: Sequence[str]) -> None:
+    import ray
+
+    # Under `ray job submit` there is a runtime environment already. Ray refuses a second one that shares a field with
+    # it, unless that may override; so ours takes in the job's modules, and Ray merges the variables name by name.
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    with tempfile.TemporaryDirectory() as folder, environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+        runtime_env: dict[str, Any] = {"env_vars": start_up_variables()}
+        if modules := [*shipping.stage(Path(folder), code), *job.get("py_modules", ())]:
+            runtime_env["py_modules"] = modules
+        try:
+            ray.init(address=address, logging_level=logging.WARNING, runtime_env=runtime_env)
+        except (ConnectionError, ray.exceptions.RuntimeEnvSetupError) as error:
+            ray.shutdown()
+            raise HybridRLError(f"Cannot join the Ray cluster at {address}: {error}") from None
 
 
 @functools.cache

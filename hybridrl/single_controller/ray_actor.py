@@ -18,6 +18,7 @@ from hybridrl.single_controller.cluster import compute_threads
 from hybridrl.single_controller.dispatch import Call, data_parallel
 from hybridrl.single_controller.host import Host
 from hybridrl.single_controller.peer_access import has_peer_access
+from hybridrl.single_controller.variables import Inheritance
 from hybridrl.single_controller.worker import registration_of
 
 
@@ -41,6 +42,9 @@ class ObjectHandle:
 class HostActor:
     def has_peer_access(self) -> bool:
         return has_peer_access()
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        inheritance.adopt()
 
     def locate(self) -> tuple[str, int]:
         """This node's address, and a port on it that stays reserved for the pool's rendezvous."""

@@ -13,6 +13,7 @@ from hybridrl.single_controller.cluster import ACCELERATORS, is_embedded
 from hybridrl.single_controller.dispatch import Call
 from hybridrl.single_controller.group import ResourcePool, WorkerError, WorkerGroup
 from hybridrl.single_controller.peer_access import nccl_switches
+from hybridrl.single_controller.variables import Inheritance
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ class RayResourcePool(ResourcePool):
                 for placement in self._placements
                 for index in range(placement.bundle_count)
             ]
+            inheritance = Inheritance.capture()
+            _collect("A worker", dict(enumerate(actor.inherit.remote(inheritance) for actor in self._actors)))
             places = _collect("A worker", dict(enumerate(actor.locate.remote() for actor in self._actors)))
             settings = places, device, collective_timeout, self._nccl_switches() if device == "cuda" else {}
             started = [actor.start.remote(rank, *settings) for rank, actor in enumerate(self._actors)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hybridrl import redaction
 from hybridrl.errors import HybridRLError
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def run(
             trainer = PPOTrainer
         trainer(config).fit()
     except HybridRLError as error:
-        sys.exit(f"error: {error}")
+        redaction.remember(word.partition("=")[::2] for word in argv)
+        sys.exit(f"error: {redaction.hide(str(error))}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -20,6 +20,8 @@ from hybridrl.single_controller import (
     ray_session,
 )
 from hybridrl.single_controller.cluster import accelerators_per_node, given_cluster
+from hybridrl.single_controller.shared_folder import require_shared
+from hybridrl.single_controller.variables import run_variables
 
 
 class Placement:
@@ -28,10 +30,12 @@ class Placement:
     def __init__(self, config: Config, stack: ExitStack) -> None:
         self._config, self._stack = config, stack
         trainer = config.trainer
+        stack.enter_context(run_variables(trainer.env_vars))
         self._inline = trainer.launcher == "inline"
         self.on_cluster = not self._inline and given_cluster(trainer.ray_address)
         if self.on_cluster and not trainer.dry_run:
-            stack.enter_context(ray_session(trainer.ray_address))
+            reward_file = config.custom_reward_function.path
+            stack.enter_context(ray_session(trainer.ray_address, code=[reward_file] if reward_file else []))
             found = accelerators_per_node()  # The driver's own node often has none.
         else:
             local = detect_device()
@@ -82,4 +86,7 @@ class Placement:
             "collective_timeout": self._config.actor_rollout_ref.nccl_timeout,
             "call_timeout": trainer.call_timeout,
         }
-        return self._stack.enter_context(RayResourcePool(shape, trainer.device, **timeouts))
+        pool = self._stack.enter_context(RayResourcePool(shape, trainer.device, **timeouts))
+        if self.on_cluster:
+            require_shared(pool, trainer.default_local_dir, "trainer.default_local_dir")
+        return pool

@@ -1,0 +1,50 @@
+"""Telling secrets from settings, and keeping them out of what is printed or saved."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+HIDDEN = "???"  # In a config it is a missing value, so a saved config that is run again asks for the secret.
+
+# Variables are in capitals. Among config keys a `pad_token` or a `prompt_key` is no secret, so fewer words count there.
+_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PASS|PAT|AUTH)$|SECRET|PASSW(OR)?D|CREDENTIAL|API_?KEY")
+_KEY = re.compile(
+    r"(api|access|private)[_-]?key$|^((api|access|auth|bearer|hf)_)?token$|secret|password|authorization", re.I
+)
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*:)[^/\s]+(?=@)")
+_SHORTEST = 8  # A shorter value, such as `1` or `token`, would be found in every text.
+
+_remembered: set[str] = set()
+
+
+def is_secret(name: str, value: str) -> bool:
+    """By its name, by a password in a URL, or because it holds a secret of the environment."""
+    return _has_secret_name(name) or hide(value) != value
+
+
+def remember(settings: Iterable[tuple[str, Any]]) -> None:
+    """Make `hide` know the secrets among these variables or config keys."""
+    _remembered.update(str(value) for name, value in settings if value and _has_secret_name(name))
+
+
+def hide(text: str) -> str:
+    known = _remembered | {value for name, value in os.environ.items() if _has_secret_name(name)}
+    for secret in sorted(known, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST else text
+    return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+
+
+def without_secrets(tree: Any, name: str = "") -> Any:
+    """A config's nested values, fit to be saved. A secret variable becomes null, which forwards the driver's."""
+    if isinstance(tree, Mapping):
+        cleaned = {key: without_secrets(value, str(key)) for key, value in tree.items()}
+        return {key: None if name == "env_vars" and value == HIDDEN else value for key, value in cleaned.items()}
+    if isinstance(tree, list):
+        return [without_secrets(item, name) for item in tree]
+    return HIDDEN if type(tree) in (str, int) and tree and is_secret(name, str(tree)) else tree
+
+
+def _has_secret_name(name: str) -> bool:
+    name = name.rpartition(".")[2]
+    return bool(_VARIABLE.search(name) or _KEY.search(name))
