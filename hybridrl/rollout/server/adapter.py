@@ -30,6 +30,8 @@ class ServerSpec:
 class Http(Protocol):
     """Calls return the JSON of the answer, or None if it is no JSON. A status of 400 or more raises `HttpError`."""
 
+    key: str  # The bearer token of every call.
+
     async def get(self, path: str) -> Any: ...
 
     async def post(self, path: str, body: Any = None) -> Any: ...

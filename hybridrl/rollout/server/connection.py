@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import resource
+import secrets
 import time
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,12 +33,12 @@ class Connection:
         self.process: ServerProcess | None = None
         with contextlib.suppress(ValueError, OSError):  # Each request in flight takes a socket.
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        key = os.environ.get("HYBRIDRL_ROLLOUT_API_KEY")
+        self.key = os.environ.get("HYBRIDRL_ROLLOUT_API_KEY") or secrets.token_urlsafe()
         self._session = aiohttp.ClientSession(
             # Servers close an idle connection after 5 s, and one that is reused at that moment would fail.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=None),
-            headers={"Authorization": f"Bearer {key}"} if key else None,
+            headers={"Authorization": f"Bearer {self.key}"},
         )
         self._calls: set[asyncio.Future[Any]] = set()
         self._heard = 0.0

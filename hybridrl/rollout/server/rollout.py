@@ -53,7 +53,8 @@ class ServerRollout(Rollout):
         shapes = empty_model(model, self.dtype, torch.device("meta"))
         self.weight_dtypes = {name: weight.dtype for name, weight in distinct_weights(shapes)}
         self.served = ServedModel(model, config, self.dtype)
-        vocab_size = min(len(tokenizer), shapes.get_input_embeddings().weight.shape[0])
+        rows = options["padded_vocab_size"] = shapes.get_input_embeddings().weight.shape[0]
+        vocab_size = min(len(tokenizer), rows)
         self._spec = ServerSpec(config, "", self.dtype, device.type, vocab_size, **options)
         self._engine_cls, self._url, self._variables = engine, url, dict(variables or {})
         self._loop = asyncio.new_event_loop()
