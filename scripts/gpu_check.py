@@ -1,9 +1,12 @@
 """Check and time what only an accelerator can show, on a model with random weights. It needs no Ray and no download.
 
-python scripts/gpu_check.py [--device cpu --small]
+python scripts/gpu_check.py [--device cpu --small] [--only CHECK ...]
+
+What is not installed is skipped. Run it in the environment of vLLM or SGLang to check that engine too.
 """
 
 import argparse
+import importlib.util
 import json
 import sys
 import tempfile
@@ -14,17 +17,48 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gpu_checks import kernels, megatron, two_devices
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
 from hybridrl.config import load_config
 from hybridrl.engine.device import detect_device
+from hybridrl.single_controller import Dispatch, InlineResourcePool, InlineWorkerGroup, Worker, register
 from hybridrl.trainer import PPOTrainer
 
 # Qwen2.5-0.5B's shape, and one for trying this script itself.
 FULL = dict(vocab_size=151936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14)
 SMALL = dict(vocab_size=512, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
-ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
+
+
+class Skipped(Exception):
+    pass
+
+
+class Runner(Worker):
+    @register(Dispatch.RANK_ZERO)
+    def run(self, check: Callable[[torch.device], list[str]]) -> str:
+        self.init_process_group()
+        return "; ".join(check(self.device))
+
+
+class Watching(PPOTrainer):
+    """Records how much of the device's memory the rollout gives back when it sleeps."""
+
+    def annotate(self, batch: Any) -> Any:
+        self.recorder.add({"freed_gib": (self.free() - self.free_when_awake) / 2**30})
+        return super().annotate(batch)
+
+    def step(self) -> Any:
+        self.free_when_awake = self.free()
+        return super().step()
+
+    def free(self) -> int:
+        if self.config.trainer.device == "cpu":
+            return 0
+        torch.accelerator.empty_cache()
+        return torch.accelerator.get_memory_info()[0]
 
 
 def compute_score(solution_str: str) -> float:
@@ -33,7 +67,7 @@ def compute_score(solution_str: str) -> float:
 
 class Bench:
     def __init__(self, folder: Path, device: str, small: bool) -> None:
-        self.folder, self.device, self.runs = folder, device, 0
+        self.folder, self.device, self.small, self.runs = folder, device, small, 0
         shape, self.length = (SMALL, 8) if small else (FULL, 256)
         torch.manual_seed(0)
         config = Qwen2Config(**shape, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0)
@@ -58,7 +92,7 @@ class Bench:
             custom_reward_function.path={Path(__file__).resolve()} reward.num_workers=1 trainer.launcher=inline
             trainer.device={self.device} trainer.total_training_steps={steps} trainer.default_local_dir={run}
         """
-        PPOTrainer(load_config([*common.split(), *settings])).fit()
+        Watching(load_config([*common.split(), *settings])).fit()
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
     def same_gradient(self, common: list[str], changed: list[str], tolerance: float) -> str:
@@ -80,6 +114,43 @@ class Bench:
         assert last["critic/updates"] == last["actor/updates"] == 1, last
         return f"log-prob gap {last['training/rollout_log_prob_gap']:.2g}"
 
+    def sleep_and_wake(self, *settings: str) -> str:
+        last = self.train(*settings)[-1]
+        assert self.device == "cpu" or last["freed_gib"] > 0.5, f"sleep freed only {last['freed_gib']:.2f} GiB"
+        phases = ", ".join(f"{p} {last[f'timing_s/{p}']:.2f} s" for p in ("gen", "update_weights"))
+        return f"sleep frees {last['freed_gib']:.1f} GiB; {phases}; gap {last['training/rollout_log_prob_gap']:.2g}"
+
+    def _engine(self, name: str) -> str:
+        """Colocated, so its weights come by CUDA IPC while it sleeps."""
+        if not importlib.util.find_spec(name):
+            raise Skipped(f"{name} is not installed")
+        common = f"{ROLLOUT}.name={name}", f"{ROLLOUT}.enforce_eager=true", f"{ROLLOUT}.timeout=200"
+        variants = {"plain": (), "LoRA": (f"{MODEL}.lora_rank=8",), "FP8": (f"{ROLLOUT}.quantization=fp8",)}
+        return " | ".join(f"{kind}: {self.sleep_and_wake(*common, *more)}" for kind, more in variants.items())
+
+    def vllm(self) -> str:
+        return self._engine("vllm")
+
+    def sglang(self) -> str:
+        return self._engine("sglang")
+
+    def two_processes(self) -> str:
+        return "; ".join(two_devices.check(self.device, str(self.folder / "model"), 16 if self.small else 2048))
+
+    def _on_a_worker(self, check: Callable[[torch.device], list[str]]) -> str:
+        if self.device == "cpu":
+            raise Skipped("its kernels need a GPU")
+        with InlineResourcePool(1, self.device) as pool:
+            return InlineWorkerGroup(pool, Runner).run(check)
+
+    def flash_and_liger(self) -> str:
+        return self._on_a_worker(kernels.check)
+
+    def megatron(self) -> str:
+        if not importlib.util.find_spec("megatron"):
+            raise Skipped("megatron-core is not installed")
+        return self._on_a_worker(megatron.check)
+
     def throughput(self) -> str:
         last = self.train(prompts=16, steps=3)[-1]
         phases = ", ".join(f"{p} {last[f'timing_s/{p}']:.2f} s" for p in ("gen", "update_actor", "update_weights"))
@@ -91,6 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", help="unset, the accelerator")
     parser.add_argument("--small", action="store_true", help="a tiny model")
+    parser.add_argument("--only", nargs="+", metavar="CHECK", help="the names in the report")
     args = parser.parse_args()
     if (device := args.device or detect_device()) == "cpu" and not args.device:
         sys.exit("PyTorch finds no accelerator. To try the script itself, pass --device cpu --small.")
@@ -101,12 +173,22 @@ def main() -> None:
             bench.packed_against_padded,
             bench.offload_in_bfloat16,
             bench.critic_and_lora,
+            bench.sleep_and_wake,
+            bench.two_processes,
             bench.throughput,
+            bench.vllm,
+            bench.sglang,
+            bench.flash_and_liger,
+            bench.megatron,
         ]
-        for check in checks:
+        if unknown := set(args.only or ()) - {check.__name__ for check in checks}:
+            sys.exit(f"There is no check named {min(unknown)}.")
+        for check in (check for check in checks if not args.only or check.__name__ in args.only):
             start = time.monotonic()
             try:
                 outcome = f"ok      {check.__name__}: {check()}"
+            except Skipped as reason:
+                outcome = f"skipped {check.__name__}: {reason}"
             except Exception as error:
                 traceback.print_exc()
                 outcome = f"FAILED  {check.__name__}: {error}"

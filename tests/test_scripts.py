@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_accelerator_check_runs_its_logic_on_cpu():
     command = [sys.executable, ROOT / "scripts/gpu_check.py", "--device", "cpu", "--small"]
-    assert subprocess.check_output(command, text=True).count("\nok  ") == 4
+    assert subprocess.check_output(command, text=True).count("\nok  ") == 6
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -26,7 +26,7 @@ from hybridrl.reward.manager import REWARD_MANAGERS
 class RouterReplayConfig(Section):
     mode: str = option(
         "disabled",
-        "In a mixture of experts, update with the experts chosen by the old-log-prob pass (`R2`) or the rollout (`R3`).",
+        "Update a mixture of experts with the experts chosen by the old-log-prob pass (`R2`) or the rollout (`R3`).",
         choices=("disabled", "R2", "R3"),
     )
 

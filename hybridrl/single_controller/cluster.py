@@ -8,7 +8,6 @@ import os
 import secrets
 import site
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ import psutil
 
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import shipping
+from hybridrl.single_controller.janitor import Janitor
 from hybridrl.single_controller.variables import environment, start_up_variables
 
 ACCELERATORS = {"cuda": "GPU", "npu": "NPU"}  # Ray's name for each type of device.
@@ -156,15 +156,13 @@ def _embedded_ray(cpus: int) -> Iterator[None]:
 @contextlib.contextmanager
 def _janitor(home: str) -> Iterator[Callable[[], None]]:
     """Yields a function that tells the janitor of the processes that Ray has started so far."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), home]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as janitor:
+    with contextlib.closing(Janitor(home)) as janitor:
 
         def report() -> None:
-            assert janitor.stdin is not None
             for child in psutil.Process().children():
-                with contextlib.suppress(psutil.Error, BrokenPipeError):
+                with contextlib.suppress(psutil.Error):
                     if child.environ().get("HOME") == home:
-                        family = [child, *child.children(recursive=True)]
-                        janitor.stdin.write("".join(f"{process.pid}\n" for process in family).encode())
+                        for process in (child, *child.children(recursive=True)):
+                            janitor.end(process.pid)
 
         yield report

@@ -71,7 +71,7 @@ class EngineAdapter(ABC):
 
     @abstractmethod
     async def receive(self, order: dict[str, Any]) -> list[dict[str, Any]]:
-        """Run `hybridrl.transport.receiver.receive` in each worker of the idle engine. Returns their receipts by rank."""
+        """Run `hybridrl.transport.receiver.receive` in each worker of the idle engine. Returns the receipts."""
 
     @abstractmethod
     async def load_adapter(self, name: str, folder: str, previous: str | None) -> None:

@@ -1,0 +1,131 @@
+"""Time a weight sync from two FSDP2 ranks by each transport, beside a per-tensor baseline, and measure its memory.
+
+python scripts/sync_benchmark.py [--model NAME] [--bucket-mb 64] [key=value ...]
+"""
+
+import argparse
+import ctypes
+import re
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hybridrl.config import load_config
+from hybridrl.single_controller import Dispatch, Worker, WorkerGroup, register
+from hybridrl.trainer.placement import Placement
+from hybridrl.trainer.replicas import Replicas
+from hybridrl.transport.buckets import Piece, Weights
+from hybridrl.transport.links import open_link, synchronize
+from hybridrl.transport.mailbox import Mailbox
+from hybridrl.transport.order import Order
+from hybridrl.transport.sender import Sender
+from hybridrl.workers import ActorRolloutWorker
+
+ROLLOUT, MIB = "actor_rollout_ref.rollout", 2**20
+
+
+class PerTensor(Sender):
+    """The baseline: gather a tensor, announce it, broadcast it, and wait until it is taken."""
+
+    def send(self, weights: Weights, order: Order, bucket_bytes: int) -> None:
+        box, turn = Mailbox(self._store, order), 0
+        box.await_receivers(0, order.receivers)
+        with closing(open_link(order, self._device, self._store, 0)) as link:
+            for name, tensor in weights:
+                data = tensor.contiguous().view(-1).view(torch.uint8)
+                piece = Piece(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data.nbytes)
+                box.post(turn, {"pieces": [piece], "data": link.describe(data)})
+                link.push(data)
+                box.await_receivers(turn := turn + 1, order.receivers)
+        box.post(turn, None)
+
+
+class Actor(ActorRolloutWorker):
+    @register(Dispatch.ONE_TO_ALL)
+    def use(self, sender: type[Sender]) -> None:
+        self.source.sender = sender(self.address, self.device)
+
+
+class Gauge(Worker):
+    """The peak of its process's memory: the device's, or on CPU what is resident."""
+
+    @register(Dispatch.ONE_TO_ALL)
+    def start(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.reset_peak_memory_stats()
+            self.before = torch.accelerator.memory_allocated()
+            return
+        libc, mmap_threshold, mmap_max = ctypes.CDLL("libc.so.6"), -3, -4
+        libc.mallopt(mmap_max, 65536)  # Workers keep freed memory for reuse, which would hide a tensor.
+        libc.mallopt(mmap_threshold, 1 << 17)
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        self.before = self.peak()
+
+    def peak(self) -> int:
+        if self.device.type != "cpu":
+            synchronize(self.device)
+            return torch.accelerator.max_memory_allocated()
+        return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    @register(Dispatch.ONE_TO_ALL)
+    def extra(self) -> float:
+        return (self.peak() - self.before) / MIB
+
+
+def seconds(replicas: Replicas) -> str:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        replicas.sync()
+        times.append(time.perf_counter() - start)
+    return f"{statistics.median(times[1:]):.2f} ({min(times[1:]):.2f} to {max(times[1:]):.2f})"
+
+
+def memory(replicas: Replicas, actor: WorkerGroup) -> str:
+    gauges = [type(actor)(pool, Gauge) for pool in dict.fromkeys([actor.pool, replicas.rollouts.pool])]
+    for gauge in gauges:
+        gauge.start()
+    replicas.sync()
+    return " | ".join(f"{max(gauge.extra()):.0f}" for gauge in gauges)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--bucket-mb", type=float, default=64)
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        common = f"""
+            actor_rollout_ref.model.path={args.model} trainer.n_gpus_per_node=2 {ROLLOUT}.sync.folder={folder}
+            {ROLLOUT}.sync.bucket_mb={args.bucket_mb} {ROLLOUT}.enable_resource_pool=true
+        """
+        config: Any = load_config([*common.split(), *args.overrides])
+        placement = Placement(config, stack)
+        actor = placement.group(Actor, config)
+        replicas = Replicas(config, placement, actor)
+        rows = {"collective, in buckets": [seconds(replicas)]}
+        actor.use(PerTensor)
+        replicas.connect(replicas.rollouts)
+        rows["collective, a tensor at a time"] = [seconds(replicas)]
+        actor.use(Sender)
+        config.actor_rollout_ref.rollout.sync.transport = "checkpoint"
+        replicas.connect(replicas.rollouts)
+        rows["checkpoint files"] = [seconds(replicas), memory(replicas, actor)]
+        config.actor_rollout_ref.rollout.sync.transport = "collective"
+        replicas.connect(replicas.rollouts)
+        rows["collective, in buckets"].append(memory(replicas, actor))
+    print("| transport | seconds | extra MiB on a training rank | on the rollout |\n|---|---|---|---|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
