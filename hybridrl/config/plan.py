@@ -2,7 +2,8 @@
 
 import math
 
-from hybridrl.config.model import InferenceConfig, PlacementConfig, TrainedRoleConfig, UpdateConfig
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.config.model import FSDPConfig, InferenceConfig, PlacementConfig, TrainedRoleConfig, UpdateConfig
 from hybridrl.config.schema import Config
 
 MicroLimit = tuple[int | None, int]  # Sequences, or else tokens.
@@ -38,32 +39,43 @@ def workers_on_own_pools(config: Config) -> int:
     return sum(role.nnodes * role.n_gpus_per_node for role in roles if role.enable_resource_pool)
 
 
+def data_ranks(strategy: str, fsdp: FSDPConfig, megatron: MegatronConfig, workers: int) -> int:
+    """How many ways a batch is divided. Workers that split one model or one sequence get the same rows."""
+    together = fsdp.ulysses_sequence_parallel_size
+    if strategy == "megatron":
+        together = megatron.tensor_model_parallel_size * megatron.pipeline_model_parallel_size
+        together *= megatron.context_parallel_size
+    return max(1, workers // together)
+
+
 def describe_plan(config: Config, device: str, workers: int) -> list[str]:
     roles = config.actor_rollout_ref
     prompts, n = config.data.train_batch_size, roles.rollout.n
 
-    def updates(update: UpdateConfig, ranks: int) -> str:
+    def updates(update: UpdateConfig, fsdp: FSDPConfig, pool: int) -> str:
+        ranks = data_ranks(update.strategy, fsdp, update.megatron, pool)
+        holders = counted(ranks, "rank" if ranks == pool else "data-parallel rank")
         size, (rows, tokens) = update.ppo_mini_batch_size * n, update_limit(update, device)
         each = math.ceil(size / ranks)
         micro = f"micro-batches of up to {tokens} tokens"
         if rows is not None:
-            micro = f"{_count(math.ceil(each / rows), 'micro-batch')} of up to {rows}"
+            micro = f"{counted(math.ceil(each / rows), 'micro-batch')} of up to {rows}"
         return (
-            f"{_count(math.ceil(prompts * n / size), 'mini-batch')} of {size} x {_count(update.ppo_epochs, 'epoch')}"
-            f" -> about {each} sequences on each of {_count(ranks, 'rank')} -> {micro}"
+            f"{counted(math.ceil(prompts * n / size), 'mini-batch')} of {size} x {counted(update.ppo_epochs, 'epoch')}"
+            f" -> about {each} sequences on each of {holders} -> {micro}"
         )
 
     lines = [
-        f"model    {roles.model.path} on {_count(workers, f'{device} worker')} ({config.trainer.launcher})",
+        f"model    {roles.model.path} on {counted(workers, f'{device} worker')} ({config.trainer.launcher})",
         f"method   {config.algorithm.adv_estimator} advantages, {roles.actor.policy_loss.loss_mode} loss",
-        f"step     {_count(prompts, 'prompt')} x {_count(n, 'sample')} = {_count(prompts * n, 'sequence')}",
-        f"actor    {updates(roles.actor, workers)}",
+        f"step     {counted(prompts, 'prompt')} x {counted(n, 'sample')} = {counted(prompts * n, 'sequence')}",
+        f"actor    {updates(roles.actor, roles.actor.fsdp_config, workers)}",
     ]
     for name, role in trained_roles(config).items():
-        ranks = role.nnodes * role.n_gpus_per_node if role.enable_resource_pool else workers
-        lines.append(f"{name:8} {updates(role, ranks)}")
+        pool = role.nnodes * role.n_gpus_per_node if role.enable_resource_pool else workers
+        lines.append(f"{name:8} {updates(role, role.fsdp, pool)}")
     return [*lines, f"folder   {config.trainer.default_local_dir}"]
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -1,0 +1,109 @@
+"""The tensors that a micro-batch makes on one device. Each term is a tensor of the forward or backward pass."""
+
+from dataclasses import dataclass
+
+from hybridrl.engine import logprobs
+from hybridrl.planner.architecture import Layer
+from hybridrl.planner.roles import Role
+from hybridrl.planner.streams import Stream
+
+FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Activations:
+    role: Role
+    stream: Stream
+
+    @property
+    def _tokens(self) -> float:
+        """Those that pass this device's split matrices."""
+        return self.stream.tokens / self.role.context
+
+    @property
+    def _own_tokens(self) -> float:
+        """Between them, sequence parallelism leaves each tensor rank its share."""
+        return self._tokens / (self.role.tensor if self.role.megatron.sequence_parallel else 1)
+
+    @property
+    def state(self) -> float:
+        """One hidden state for each token."""
+        return self._own_tokens * self.role.architecture.hidden * self.role.width
+
+    @property
+    def masks(self) -> float:
+        return self.stream.pairs * self.role.width
+
+    def kept(self, layer: Layer) -> float:
+        """What a layer keeps for its backward pass."""
+        role = self.role
+        norms = self._own_tokens * layer.stream_norms * (self._norm() + role.width)
+        norms += self._tokens / role.tensor * layer.head_norms * self._norm()
+        # The gate, its activation, the other branch and their product; or the first two of those.
+        mlp = (4 if role.architecture.gated else 2) * self._inner(layer.mlp)
+        return norms + self._attention() + mlp + self._experts(layer)
+
+    def backward(self, layer: Layer) -> float:
+        """What its backward pass adds to that: two gradients in its widest MLP, and the hidden state's."""
+        if layer.expert_mlp:
+            return 2 * max(self._routed(self.role.architecture.hidden), self._routed(layer.expert_mlp)) + self.state
+        return 2 * self._inner(layer.mlp) + self.state
+
+    def forward(self, layer: Layer) -> float:
+        """What is alive at once in a layer that keeps nothing."""
+        mlp = 3 * self._inner(layer.mlp)
+        experts = max(
+            self._routed(self.role.architecture.hidden) + 4 * self._routed(layer.expert_mlp),
+            self._routed(self.role.architecture.hidden) * (2 + FLOAT / self.role.width),  # Weighted, in float32.
+        )
+        return 4 * self.state + max(self._attention(scores=False), mlp, experts if layer.expert_mlp else 0)
+
+    def head(self, training: bool) -> float:
+        """The last norm and the output layer."""
+        role, model = self.role, self.role.architecture
+        scored, vocab = self.stream.scored / role.context, model.vocab / role.tensor
+        states = (self._tokens + scored) * model.hidden * role.width
+        states += training * self._own_tokens * model.hidden * self._norm()
+        if role.head != "tokens":
+            return states
+        if not (role.model.use_fused_kernels or role.on_megatron):
+            # Logits at every position; at the scored ones log-probs, probabilities and their product, or gradients.
+            return states + vocab * (self._tokens * role.width + (3 + training) * scored * FLOAT)
+        rows = max(1, (logprobs.CPU_CHUNK if role.device == "cpu" else logprobs.ACCELERATOR_CHUNK) // int(vocab))
+        chunk, logits = min(scored, rows) * vocab, scored * vocab
+        kept = logprobs.KEPT // chunk * chunk if training else 0
+        # A chunk's logits and log-probs are made while those of the chunk before are still held.
+        return states + FLOAT * (logits + chunk if logits <= kept else min(kept + 3 * chunk, logits + chunk))
+
+    def _norm(self) -> int:
+        """Bytes that a norm keeps for each value: its input in float32, and if its weight learns, the scaled one."""
+        return FLOAT + (0 if self.role.architecture.adapters else self.role.width)
+
+    def _inner(self, units: int) -> float:
+        return self._tokens * units / self.role.tensor * self.role.width
+
+    def _routed(self, units: int) -> float:
+        """A tensor with a row for each choice of an expert, if the router spreads the tokens evenly."""
+        return self._own_tokens * self.role.architecture.experts_per_token * units * self.role.width
+
+    def _experts(self, layer: Layer) -> float:
+        if not layer.expert_mlp:
+            return 0
+        role, model = self.role, self.role.architecture
+        router = self._own_tokens * FLOAT * (2 * model.experts + (model.hidden if role.width < FLOAT else 0))
+        if role.on_megatron:  # It weighs the product. Each rank that has part of an expert gets all its tokens.
+            return router + role.expert_tensor * self._routed(model.hidden) + 5 * self._routed(layer.expert_mlp)
+        return router + 2 * self._routed(model.hidden) + 4 * self._routed(layer.expert_mlp)
+
+    def _attention(self, scores: bool = True) -> float:
+        """Queries, the copies of keys and values, and the result before and after the tiles are joined."""
+        role, model, stream = self.role, self.role.architecture, self.stream
+        ranks = role.tensor * role.context
+        heads, kv_heads = model.heads / ranks, min(model.heads, max(1, model.kv_heads / ranks))
+        both = model.key_size + model.value_size
+        joined = stream.tokens * heads * model.value_size * role.width
+        # No fused kernel has a soft cap, and the CPU's takes no values of another size than the keys.
+        if model.softcap or (role.device == "cpu" and model.key_size != model.value_size):
+            weights = scores * stream.pairs * heads * (3 if model.softcap else 1)
+            return joined + FLOAT * (weights + heads * (stream.tokens * model.key_size + stream.keys * both))
+        return joined + role.width * both * (stream.tokens * heads + stream.keys * kv_heads)

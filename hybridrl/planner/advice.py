@@ -1,0 +1,154 @@
+"""Changes that make a run fit. Each is tried by planning again, the cheapest first."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hybridrl.config import ConfigError
+from hybridrl.config.plan import update_limit
+from hybridrl.planner.plan import Plan, Planner
+from hybridrl.planner.roles import ROLLOUT, Role, limit_keys
+
+Change = dict[str, Any]
+_LEAST_TOKENS, _LEAST_BUCKET_MB, _MOST_NODES = 256, 128, 1024
+
+
+def advise(planner: Planner, plan: Plan) -> Change | None:
+    """Keys and values with which the run fits, and none that it could do without. None if there are none to find."""
+    steps: list[Change] = []
+
+    def replan(changes: Sequence[Change]) -> Plan | None:
+        config = copy.deepcopy(plan.config)
+        for key, value in _merged(changes).items():
+            *sections, name = key.split(".")
+            setattr(functools.reduce(getattr, sections, config), name, value)
+        try:
+            return planner.plan(config)
+        except ConfigError:  # It does not divide.
+            return None
+
+    current = plan
+    while current.excess:
+        for change in _candidates(current):
+            # A change that gains next to nothing would only put off the one that is needed.
+            if (tried := replan([*steps, change])) and tried.excess < 0.999 * current.excess:
+                steps, current = [*steps, change], tried
+                break
+        else:
+            return None
+    for number in reversed(range(len(steps))):
+        fewer = steps[:number] + steps[number + 1 :]
+        if (tried := replan(fewer)) and not tried.excess:
+            steps = fewer
+    return _merged(steps)
+
+
+def _merged(changes: Sequence[Change]) -> Change:
+    return {key: value for change in changes for key, value in change.items()}
+
+
+def _candidates(plan: Plan) -> Iterator[Change]:
+    """None of them changes what is learnt, but for the rollout's FP8."""
+    rollout = plan.config.actor_rollout_ref.rollout
+    if not rollout.free_cache_engine:
+        yield {f"{ROLLOUT}.free_cache_engine": True}
+    for role in plan.roles:
+        yield from _switches(role)
+    if not plan.generation.shortfall:
+        yield from _cache(plan)
+    for role in plan.roles:
+        yield from _smaller_passes(role)
+    for role in reversed(plan.roles):
+        for name in ("optimizer_offload", "param_offload"):
+            if not role.layout[name]:
+                yield {f"{role.layout_key}.{name}": True}
+    if rollout.sync.bucket_mb >= 2 * _LEAST_BUCKET_MB:
+        yield {f"{ROLLOUT}.sync.bucket_mb": rollout.sync.bucket_mb / 2}
+    yield from _smaller_replicas(plan)
+    for role in plan.roles:
+        yield from _wider(role)
+    if rollout.name != "native" and not rollout.quantization and plan.roles[0].device == "cuda":
+        yield {f"{ROLLOUT}.quantization": "fp8"}
+    yield from _more_nodes(plan)
+
+
+def _switches(role: Role) -> Iterator[Change]:
+    for name in ("use_fused_kernels", "use_remove_padding"):
+        if not role.model[name]:
+            yield {f"{role.model_key}.{name}": True}
+    if role.update and not role.recomputes:
+        yield {f"{role.model_key}.enable_gradient_checkpointing": True}
+    if role.on_megatron:
+        yield from ({f"{role.layout_key}.{name}": True} for name in ("use_distributed_optimizer", "sequence_parallel"))
+        return
+    if not role.fsdp.reshard_after_forward:
+        yield {f"{role.layout_key}.reshard_after_forward": True}
+    if role.fsdp.fsdp_size > 0:
+        yield {f"{role.layout_key}.fsdp_size": -1}
+
+
+def _cache(plan: Plan) -> Iterator[Change]:
+    """A smaller cache while it stays a useful one. Below that, it is better to make room elsewhere."""
+    generation, rollout = plan.generation, plan.config.actor_rollout_ref.rollout
+    if generation.sequences >= 2 * rollout.n:
+        if rollout.kv_cache_mb is not None or generation.actor.device == "cpu":
+            yield {f"{ROLLOUT}.kv_cache_mb": math.ceil(generation.generating().kv_cache / 2**21)}
+        elif rollout.gpu_memory_utilization > 0.5:
+            yield {f"{ROLLOUT}.gpu_memory_utilization": round(rollout.gpu_memory_utilization - 0.05, 2)}
+
+
+def _smaller_passes(role: Role) -> Iterator[Change]:
+    limits = [(role.limit, role.limit_keys)]
+    if role.update:
+        limits.insert(0, (update_limit(role.update, role.device), limit_keys(f"{role.key}.ppo")))
+    for (rows, tokens), (rows_key, budget_key) in limits:
+        size, key, least = (rows, rows_key, 1) if rows else (tokens, budget_key, _LEAST_TOKENS)
+        while (size := size // 2) >= least:
+            yield {key: size}
+
+
+def _smaller_replicas(plan: Plan) -> Iterator[Change]:
+    generation, rollout = plan.generation, plan.config.actor_rollout_ref.rollout
+    if generation.pool is None:
+        return
+    native = rollout.name == "native"
+    served = {f"{ROLLOUT}.name": "vllm"} if native else {}
+    if generation.actor.device != "cpu":
+        for size in range(generation.tensor + 1, generation.pool.per_node + 1):
+            if generation.actor.architecture.heads % size == 0:
+                yield served | {f"{ROLLOUT}.tensor_model_parallel_size": size}
+    # Then the least cache that holds a few sequences, or one.
+    for sequences in (8, 4, 2, 1):
+        needed = sequences * generation.longest * generation.token_bytes
+        if rollout.kv_cache_mb is not None or generation.actor.device == "cpu":
+            yield {f"{ROLLOUT}.kv_cache_mb": math.ceil(needed / 2**20)}
+            continue
+        share = rollout.gpu_memory_utilization + (needed - generation.cache_room) / generation.memory
+        if share <= 0.9:
+            yield {f"{ROLLOUT}.gpu_memory_utilization": math.ceil(share * 20) / 20}
+
+
+def _wider(role: Role) -> Iterator[Change]:
+    """Split the model, or its sequences, over more of the workers that it has."""
+    key, layout = role.layout_key, role.layout
+    if not role.on_megatron:
+        sizes = range(role.context + 1, role.pool.per_node + 1)
+        yield from ({f"{key}.ulysses_sequence_parallel_size": size} for size in sizes)
+        return
+    for name in ("expert_model", "tensor_model", "pipeline_model", "context"):
+        size = 2 * layout[f"{name}_parallel_size"]
+        if name != "tensor_model" or role.pool.per_node % size == 0:
+            yield {f"{key}.{name}_parallel_size": size}
+
+
+def _more_nodes(plan: Plan) -> Iterator[Change]:
+    if plan.config.trainer.launcher == "inline":
+        return
+    for pool in (each.pool for each in plan.pools if each.pool.nodes < _MOST_NODES):
+        doubled = {f"{pool.key}.nnodes": 2 * pool.nodes}
+        yield doubled
+        # More copies of a Megatron model make none of them smaller.
+        for role in (role for role in plan.roles if role.pool == pool and role.on_megatron):
+            yield from (doubled | change for change in _wider(role))

@@ -1,0 +1,162 @@
+"""The rollout's memory on one device, and what a sync moves."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hybridrl.config import Config
+from hybridrl.planner.activations import FLOAT
+from hybridrl.planner.roles import Pool, Role
+from hybridrl.planner.usage import Usage
+from hybridrl.resharding.choice import choose_transport
+from hybridrl.rollout.native.decoder import FAMILIES
+
+_CPU_CACHE_MB = 2048
+
+
+class Sync(NamedTuple):
+    transport: str
+    payload: float  # What one replica gets.
+    receivers: int  # Each takes the whole stream, and keeps its part.
+    sending: float  # Memory on a training device.
+    receiving: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    config: Config
+    actor: Role
+    pool: Pool | None  # None for the user's own servers.
+    memory: float
+
+    @property
+    def _native(self) -> bool:
+        return self.config.actor_rollout_ref.rollout.name == "native"
+
+    @property
+    def tensor(self) -> int:
+        return 1 if self._native else self.config.actor_rollout_ref.rollout.tensor_model_parallel_size
+
+    @property
+    def replicas(self) -> int:
+        return self.pool.workers // self.tensor if self.pool else len(self.config.actor_rollout_ref.rollout.urls)
+
+    def _model_bytes(self, ranks: int) -> float:
+        model, width = self.actor.architecture, self.actor.width
+        whole, split = sum(x.whole for x in model.layers), sum(x.split + x.experts for x in model.layers)
+        in_layers = 1 + FLOAT / 128**2 if self.config.actor_rollout_ref.rollout.quantization else width
+        return ((model.embedding + model.output) * width + split * in_layers) / ranks + whole * width
+
+    @property
+    def weights(self) -> float:
+        adapters = 0 if self._native else self.actor.architecture.adapters * self.actor.width / self.tensor
+        return self._model_bytes(self.tensor) + adapters
+
+    @property
+    def token_bytes(self) -> int:
+        """A token in the KV cache of one device. The native rollout caches latent attention's keys expanded."""
+        model = self.actor.architecture
+        values = max(1, model.kv_heads // self.tensor) * (model.key_size + model.value_size)
+        return len(model.layers) * self.actor.width * (values if self._native else model.latent or values)
+
+    @property
+    def longest(self) -> int:
+        return self.config.data.max_prompt_length + self.config.data.max_response_length
+
+    @property
+    def _groups(self) -> int:
+        data = self.config.data
+        return math.ceil((data.gen_batch_size or data.train_batch_size) / self.replicas)
+
+    @property
+    def _running(self) -> int:
+        """The most sequences that a replica would decode at once, with room to spare."""
+        rollout = self.config.actor_rollout_ref.rollout
+        whole_groups = rollout.max_num_seqs // rollout.n * rollout.n if self._native else 0
+        return min(self._groups * rollout.n, whole_groups or rollout.max_num_seqs)
+
+    @property
+    def cache_room(self) -> float:
+        rollout = self.config.actor_rollout_ref.rollout
+        if rollout.kv_cache_mb is not None or self.actor.device == "cpu":
+            return (rollout.kv_cache_mb or _CPU_CACHE_MB) * 2**20
+        # Only vLLM counts its activations within its share.
+        inside = self.weights + (self._activations(self._running) if rollout.name == "vllm" else 0)
+        return rollout.gpu_memory_utilization * self.memory - inside
+
+    @property
+    def shortfall(self) -> float:
+        """How far the cache is from holding the longest sequence."""
+        return max(0, self.longest * self.token_bytes - self.cache_room) if self.pool else 0
+
+    @property
+    def sequences(self) -> int:
+        """How many are decoded at once, if all are of full length. A group holds its prompt once."""
+        data, samples = self.config.data, self.config.actor_rollout_ref.rollout.n
+        room = int(max(0, self.cache_room) // max(1, self.token_bytes))
+        groups = room // (data.max_prompt_length + samples * data.max_response_length)
+        alone = max(0, room - data.max_prompt_length) // data.max_response_length
+        return min(self._running, groups * samples or alone)
+
+    def _cached_tokens(self, sequences: int) -> int:
+        data, samples = self.config.data, self.config.actor_rollout_ref.rollout.n
+        return math.ceil(sequences / samples) * data.max_prompt_length + sequences * data.max_response_length
+
+    def _activations(self, sequences: int) -> float:
+        """The larger of a prefill and a step of decoding, with the logits, log-probs and their running sums."""
+        model, width, data = self.actor.architecture, self.actor.width, self.config.data
+        tokens = self.config.actor_rollout_ref.rollout.max_num_batched_tokens
+        if self._native:
+            tokens = max(data.max_prompt_length, min(tokens, self._groups * data.max_prompt_length))
+        inner = max(x.mlp + x.expert_mlp * model.experts_per_token for x in model.layers) / self.tensor
+        prefill = tokens * width * (3 * inner + (4 + model.experts_per_token) * model.hidden)
+        decode = sequences * model.vocab * (width + 3 * FLOAT)
+        if self._native:  # One layer's keys, and its scores, in float32.
+            keys = self._cached_tokens(sequences) * model.kv_heads * model.key_size if width < FLOAT else 0
+            decode = max(decode, FLOAT * (keys + 2 * sequences * model.heads * self.longest))
+        return max(prefill, decode)
+
+    def generating(self) -> Usage:
+        """vLLM and SGLang take their whole cache at once, and the native rollout what its sequences need."""
+        cache = self._cached_tokens(self.sequences) * self.token_bytes if self._native else max(0, self.cache_room)
+        weights = self.weights
+        if self._blocks_weights():
+            weights += self.weights - self.actor.architecture.embedding * FLOAT * (self.actor.architecture.output > 0)
+        return Usage(weights, activations=self._activations(self.sequences), kv_cache=cache)
+
+    def _blocks_weights(self) -> bool:
+        """The tuned decoder keeps a second copy of the matrices on CPU, in float32."""
+        tuned = self._native and self.config.actor_rollout_ref.rollout.use_tuned_decoder
+        family = self.actor.architecture.class_name in FAMILIES
+        return tuned and family and self.actor.device == "cpu" and self.actor.width == FLOAT
+
+    def idle(self) -> Usage:
+        return Usage(self.weights, kv_cache=0 if self._native else max(0, self.cache_room))
+
+    @property
+    def _sleeps(self) -> bool:
+        rollout = self.config.actor_rollout_ref.rollout
+        can = self._native or self.actor.device != "cpu"
+        return can and rollout.placement == "colocated" and rollout.free_cache_engine
+
+    def resting(self) -> Usage:
+        return Usage() if self._sleeps else self.idle()
+
+    def syncing(self) -> Usage:
+        """A rollout that slept takes its cache back only after the weights."""
+        return (Usage(self.weights) if self._sleeps else self.idle()) + Usage(buckets=self.sync().receiving)
+
+    def sync(self) -> Sync:
+        model, width, transport = self.actor.architecture, self.actor.width, choose_transport(self.config)
+        payload, largest = self._model_bytes(1), model.largest * width
+        if model.adapters and not self._native:
+            payload, largest = model.adapters * FLOAT, max(x.adapters for x in model.layers) * FLOAT
+        elif model.adapters and transport != "in_place":
+            payload = sum(x.adapted for x in model.layers) * width
+        receivers = self.replicas * self.tensor
+        if transport == "in_place":
+            return Sync(transport, payload, receivers, largest, 0)
+        bucket = self.config.actor_rollout_ref.rollout.sync.bucket_bytes
+        buckets = 0 if transport == "checkpoint" else 2 * bucket
+        # Under `ipc` the receiver reads the sender's own buckets.
+        return Sync(transport, payload, receivers, buckets + largest, largest + bucket * (transport == "collective"))

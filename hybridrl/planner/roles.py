@@ -1,0 +1,193 @@
+"""The models of a run: which there are, where each runs, and how it is divided there."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hybridrl.algorithms import ActorLoss, AdvantagePipeline
+from hybridrl.config import Config
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.config.model import FSDPConfig, ModelConfig, PlacementConfig, UpdateConfig
+from hybridrl.config.plan import MicroLimit, data_ranks, inference_limit, trained_roles, update_limit
+from hybridrl.engine.base import Head
+from hybridrl.engine.device import detect_device, resolve_dtype
+from hybridrl.engine.layout import shard_count
+from hybridrl.planner.architecture import Architecture
+from hybridrl.workers.ref_policy import reference_is_actor, reference_model
+
+ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
+Reader = Callable[[ModelConfig, Head], Architecture]
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str  # That of the role it was made for.
+    key: str  # The section that sizes it.
+    nodes: int
+    per_node: int
+
+    @property
+    def workers(self) -> int:
+        return self.nodes * self.per_node
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    key: str
+    model_key: str
+    limit_keys: tuple[str, str]  # Those that set `limit`.
+    pool: Pool
+    model: ModelConfig
+    head: Head
+    architecture: Architecture
+    strategy: str
+    fsdp: FSDPConfig
+    megatron: MegatronConfig
+    update: UpdateConfig | None
+    limit: MicroLimit  # For inference.
+    device: str
+
+    @property
+    def on_megatron(self) -> bool:
+        return self.strategy == "megatron"
+
+    @property
+    def layout(self) -> Any:
+        return self.megatron if self.on_megatron else self.fsdp
+
+    @property
+    def layout_key(self) -> str:
+        return f"{self.key}.{'megatron' if self.on_megatron else 'fsdp_config' if self.key in (ACTOR, REF) else 'fsdp'}"
+
+    @property
+    def data(self) -> int:
+        return data_ranks(self.strategy, self.fsdp, self.megatron, self.pool.workers)
+
+    @property
+    def tensor(self) -> int:
+        return self.megatron.tensor_model_parallel_size if self.on_megatron else 1
+
+    @property
+    def pipeline(self) -> int:
+        return self.megatron.pipeline_model_parallel_size if self.on_megatron else 1
+
+    @property
+    def context(self) -> int:
+        return self.megatron.context_parallel_size if self.on_megatron else self.fsdp.ulysses_sequence_parallel_size
+
+    @property
+    def expert_tensor(self) -> int:
+        return (self.on_megatron and self.megatron.expert_tensor_parallel_size) or self.tensor
+
+    @property
+    def shards(self) -> int:
+        """Under FSDP2, the workers that share one copy of the model."""
+        return shard_count(self.fsdp, self.pool.workers)
+
+    @property
+    def width(self) -> int:
+        """Bytes of a number in the forward pass."""
+        here = self.device in ("cpu", detect_device())
+        if self.model.compute_dtype == "auto" and not here:
+            return torch.bfloat16.itemsize
+        return resolve_dtype(self.model.compute_dtype, torch.device(self.device if here else "cpu")).itemsize
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.model.share_prefixes and not self.on_megatron
+
+    @property
+    def recomputes(self) -> bool:
+        overrides = self.megatron.override_transformer_config
+        if self.on_megatron and "recompute_granularity" in overrides:
+            return overrides["recompute_granularity"] == "full"
+        wanted = self.model.enable_gradient_checkpointing
+        return self.device != "cpu" if wanted is None else wanted
+
+
+def columns_of(config: Config) -> set[str]:
+    """What the plain training loop reads of its models."""
+    loss = ActorLoss(config.actor_rollout_ref.actor)
+    return {*AdvantagePipeline(config.algorithm, config.data.max_response_length).inputs, *loss.columns, *loss.outputs}
+
+
+def limit_keys(stem: str) -> tuple[str, str]:
+    return f"{stem}_micro_batch_size_per_gpu", f"{stem}_max_token_len_per_gpu"
+
+
+def own_pool(name: str, key: str, placement: PlacementConfig, shared: Pool) -> Pool:
+    return Pool(name, key, placement.nnodes, placement.n_gpus_per_node) if placement.enable_resource_pool else shared
+
+
+def list_roles(config: Config, device: str, shared: Pool, columns: Collection[str], read: Reader) -> list[Role]:
+    """The actor comes first."""
+    section, actor, ref = config.actor_rollout_ref, config.actor_rollout_ref.actor, config.actor_rollout_ref.ref
+    roles: list[Role] = []
+
+    def add(name: str, key: str, model: ModelConfig, head: Head, **rest: Any) -> None:
+        rest = {"model_key": f"{key}.model", "update": None, "device": device} | rest
+        roles.append(Role(name, key, model=model, head=head, architecture=read(model, head), **rest))
+
+    add(
+        "actor",
+        ACTOR,
+        section.model,
+        "tokens",
+        model_key=MODEL,
+        limit_keys=limit_keys(f"{ROLLOUT}.log_prob"),
+        pool=shared,
+        strategy=actor.strategy,
+        fsdp=actor.fsdp_config,
+        megatron=actor.megatron,
+        update=actor,
+        limit=inference_limit(section.rollout, actor, device),
+    )
+    if {"ref_log_prob", "kl"} & set(columns) and not reference_is_actor(config):
+        add(
+            "ref",
+            REF,
+            reference_model(config),
+            "tokens",
+            model_key=MODEL,
+            limit_keys=limit_keys(f"{REF}.log_prob"),
+            pool=shared if "kl" in columns else own_pool("ref", REF, ref, shared),
+            strategy=actor.strategy,
+            fsdp=ref.fsdp_config,
+            megatron=ref.megatron,
+            limit=inference_limit(ref, actor, device),
+        )
+    for name, role in trained_roles(config).items():
+        add(
+            name,
+            name,
+            role.model,
+            "values" if name == "critic" else "tokens",
+            limit_keys=limit_keys(f"{name}.ppo"),
+            pool=own_pool(name, name, role, shared),
+            strategy=role.strategy,
+            fsdp=role.fsdp,
+            megatron=role.megatron,
+            update=role,
+            limit=update_limit(role, device),
+        )
+    if (scorer := config.reward_model).enable:
+        key = "reward.reward_model"
+        add(
+            "reward",
+            key,
+            scorer.model,
+            "score",
+            limit_keys=(f"{key}.micro_batch_size_per_gpu", f"{key}.forward_max_token_len_per_gpu"),
+            pool=own_pool("reward", key, scorer, shared),
+            strategy=scorer.strategy,
+            fsdp=scorer.fsdp,
+            megatron=scorer.megatron,
+            limit=(
+                scorer.micro_batch_size_per_gpu,
+                scorer.forward_max_token_len_per_gpu or update_limit(actor, device)[1],
+            ),
+        )
+    return roles

@@ -1,0 +1,164 @@
+"""One model's memory on the fullest of its devices: at rest, in a pass that only infers, and in an update."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from hybridrl.config.model import OptimConfig
+from hybridrl.engine.megatron.support import stage_sizes
+from hybridrl.engine.optimizer import build_optimizer
+from hybridrl.planner.activations import FLOAT, Activations
+from hybridrl.planner.architecture import Layer
+from hybridrl.planner.roles import Role
+from hybridrl.planner.streams import Stream
+from hybridrl.planner.usage import Usage
+
+
+class Stage(NamedTuple):
+    """A pipeline rank's part of the model. Without a pipeline it is the whole."""
+
+    number: int
+    layers: Sequence[Layer]
+    last: bool
+
+
+class ModelMemory:
+    def __init__(self, role: Role) -> None:
+        self.role, self._model = role, role.architecture
+        self._chunks = (role.on_megatron and role.megatron.virtual_pipeline_model_parallel_size) or 1
+        self._moments = optimizer_bytes(role.update.optim) if role.update else 0
+        self._states = [(stage, self._state(stage)) for stage in self._stages()]
+        self._fullest = max((state for _, state in self._states), key=lambda state: state.total)
+
+    def resting(self) -> Usage:
+        return self._resident(self._fullest)
+
+    def offloaded(self) -> float:
+        """What waits in host memory meanwhile."""
+        resting, full = self.resting(), self._fullest
+        return full.weights - resting.weights + full.optimizer - resting.optimizer
+
+    def loaded(self) -> Usage:
+        return replace(self.resting(), weights=self._fullest.weights)
+
+    def inferring(self, stream: Stream) -> Usage:
+        made = Activations(self.role, stream)
+
+        def peak(stage: Stage, state: Usage) -> Usage:
+            working = max(*map(made.forward, set(stage.layers)), made.head(False) if stage.last else 0)
+            held = replace(self._resident(state), weights=state.weights)
+            return held + Usage(activations=working + made.masks, buckets=self._gathered())
+
+        return max((peak(*pair) for pair in self._states), key=lambda usage: usage.total)
+
+    def updating(self, stream: Stream) -> Usage:
+        peaks = (state + self._backward(stage, stream) for stage, state in self._states)
+        return max(peaks, key=lambda usage: usage.total)
+
+    def _stages(self) -> list[Stage]:
+        role, layers = self.role, self._model.layers
+        count = role.pipeline * self._chunks
+        sizes = (stage_sizes(len(layers), role.megatron, role.layout_key) if role.on_megatron else None) or []
+        # A division of the user's own is taken to be even.
+        ends = [sum(sizes[:i]) if sizes else len(layers) * i // count for i in range(count + 1)]
+        chunks = [layers[start:end] for start, end in pairwise(ends)]
+        return [
+            Stage(rank, sum(chunks[rank :: role.pipeline], ()), rank == role.pipeline - 1)
+            for rank in range(role.pipeline)
+        ]
+
+    def _state(self, stage: Stage) -> Usage:
+        role, model, update = self.role, self._model, self.role.update
+        if not role.on_megatron:
+            trained = (model.adapters or model.parameters) / role.shards if update else 0
+            weights = model.parameters / role.shards * (FLOAT if update else role.width)
+            return Usage(weights, FLOAT * trained, self._moments * trained)
+        ends = model.embedding * (stage.number == 0)
+        if stage.last:  # The last stage has a copy of an embedding that is tied.
+            ends += model.output or model.embedding * (stage.number > 0)
+        dense = (ends + sum(x.split for x in stage.layers)) / role.tensor + sum(x.whole for x in stage.layers)
+        expert_ranks = role.megatron.expert_model_parallel_size * role.expert_tensor
+        experts = sum(x.experts for x in stage.layers) / expert_ranks
+        if not update:
+            return Usage((dense + experts) * role.width)
+        stepped = dense + experts
+        if role.megatron.use_distributed_optimizer:  # Over the ranks that hold the same weights.
+            stepped = (dense * role.tensor + experts * expert_ranks) * role.pipeline / role.pool.workers
+        master = FLOAT if role.width < FLOAT else 0
+        return Usage((dense + experts) * role.width, (dense + experts) * FLOAT, stepped * (self._moments + master))
+
+    def _resident(self, state: Usage) -> Usage:
+        role, layout = self.role, self.role.layout
+        moves = role.device != "cpu"
+        keeps_gradients = role.on_megatron and not (layout.param_offload or layout.grad_offload)
+        return Usage(
+            0 if moves and layout.param_offload else state.weights,
+            state.gradients if keeps_gradients else 0,
+            0 if moves and layout.optimizer_offload else state.optimizer,
+        )
+
+    @property
+    def _gathers(self) -> bool:
+        role = self.role
+        return not role.on_megatron and (role.pool.workers > 1 or (role.update is not None and role.width < FLOAT))
+
+    def _gathered(self) -> float:
+        """FSDP2's whole weights: the two ends of the model, a layer, and the next one as it arrives and is unpacked."""
+        if not self._gathers:
+            return 0
+        role, model = self.role, self._model
+        sizes, ends = [layer.parameters for layer in model.layers], model.embedding + model.output
+        layers = max(sizes) if role.fsdp.reshard_after_forward else sum(sizes)
+        arriving = max(ends, 2 * max(sizes)) if role.shards > 1 else 0
+        return role.width * (ends + layers + arriving)
+
+    def _backward(self, stage: Stage, stream: Stream) -> Usage:
+        """Activations at their own peak, and as buckets whatever the pass needs beyond that at its worst moment."""
+        role, made = self.role, Activations(self.role, stream)
+        kinds, recomputes = set(stage.layers), role.recomputes
+        one = made.masks + (len(stage.layers) * made.state if recomputes else sum(map(made.kept, stage.layers)))
+        held = one * self._in_flight(stage, stream.count)
+        in_head = held + (made.head(True) if stage.last else 0)
+        in_layer = held + max(made.backward(x) + recomputes * made.kept(x) for x in kinds)
+        head, layer, end = self._in_transit(stage)
+        activations = max(in_head, in_layer)
+        return Usage(activations=activations, buckets=max(in_head + head, in_layer + layer, end) - activations)
+
+    def _in_flight(self, stage: Stage, count: int) -> float:
+        """The micro-batches between their forward and backward passes on this stage, in Megatron's schedules."""
+        later = self.role.pipeline - stage.number - 1
+        if self._chunks == 1:
+            return min(count, later + 1)
+        return min(count, (2 * later + (self._chunks - 1) * self.role.pipeline + 1) / self._chunks)
+
+    def _in_transit(self, stage: Stage) -> tuple[float, float, float]:
+        """Whole weights and new gradients during the backward pass of the output layer, of a layer, and at the end."""
+        role, model, width = self.role, self._model, self.role.width
+        table = 0 if model.adapters else model.vocab * model.hidden / role.tensor
+        output = table * (stage.last and role.head == "tokens")
+        head = output * (FLOAT + (width if width < FLOAT else 0))  # It is summed in float32.
+        if role.on_megatron:
+            return head, width * max(x.split for x in stage.layers) / role.tensor, width * table * (stage.number == 0)
+        tied = model.output == 0
+        if not self._gathers:
+            return head, FLOAT * (output * tied + (0 if model.adapters else model.largest)), FLOAT * table * (1 + tied)
+        trained = max(x.adapters if model.adapters else x.parameters for x in model.layers)
+        ends = 0 if model.adapters else model.embedding + model.output
+        # A layer's whole gradient, and in float32 the one before it, which is being reduced.
+        layer = self._gathered() + width * (output + trained) + FLOAT * trained
+        return self._gathered() + head, layer, FLOAT * trained + ends * (FLOAT + max(width, FLOAT / role.shards))
+
+
+def optimizer_bytes(optim: OptimConfig) -> float:
+    """Of state for each parameter, as the optimizer makes it for a small one."""
+    weight = torch.zeros(256, 256, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = build_optimizer([weight], optim)
+    try:
+        optimizer.step()
+    except (RuntimeError, AssertionError, TypeError):  # It steps on accelerators only, so take it for Adam.
+        return 2 * FLOAT
+    return sum(value.nbytes for value in optimizer.state[weight].values() if torch.is_tensor(value)) / weight.numel()
