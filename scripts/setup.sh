@@ -26,5 +26,26 @@ use_venv() {
         "$venv/bin/pip" install --quiet --constraint "$ROOT/constraints.txt" --editable "$ROOT${extras:+[$extras]}"
         echo "$wanted" >"$stamp"
     fi
-    export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH HF_HUB_DISABLE_TELEMETRY=${HF_HUB_DISABLE_TELEMETRY:-1}
+    activate "$venv"
+}
+
+# vLLM and SGLang each pin a torch of their own, so each gets an environment. Further arguments go to the installer.
+use_engine_venv() {
+    local engine=$1 venv=$ROOT/.venv-$1 python wanted
+    shift
+    wanted=$( (cat "$ROOT/pyproject.toml" && echo "$@") | cksum)
+    if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing $engine and HybridRL into $venv. The first time, this downloads several GB." >&2
+        python=$(find_python)
+        [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
+        "$venv/bin/pip" install --quiet uv # It is several times faster than pip with this many packages.
+        UV_SYSTEM_CERTS=1 "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" \
+            --editable "${ROOT}[$engine,test]" "$@"
+        echo "$wanted" >"$venv/installed"
+    fi
+    activate "$venv"
+}
+
+activate() {
+    export VIRTUAL_ENV=$1 PATH=$1/bin:$PATH HF_HUB_DISABLE_TELEMETRY=${HF_HUB_DISABLE_TELEMETRY:-1}
 }

@@ -1,11 +1,21 @@
 #!/usr/bin/env bash
-# Install what is needed, and run the tests. Arguments go to pytest.
+# Install what is needed, and run the core tests, or a suite against a real dependency. Other arguments go to pytest.
+#   scripts/test.sh [vllm|sglang|megatron|cluster] [arguments]
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
-if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
-    echo "There is no test suite named $1. Give no argument, a path under tests/, or options of pytest." >&2
-    exit 2
-fi
-use_venv test
-exec python -m pytest -q "$@"
+# The shims are written for these versions of the engines.
+case ${1:-} in
+vllm) use_engine_venv vllm vllm==0.33.0 ;;
+sglang) use_engine_venv sglang sglang==1.0.1 --excludes tests/suites/sglang/excludes.txt ;;
+megatron | cluster) use_venv "test,$1" ;;
+*)
+    if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
+        echo "There is no test suite named $1. There are vllm, sglang, megatron and cluster." >&2
+        exit 2
+    fi
+    use_venv test
+    exec python -m pytest -q "$@"
+    ;;
+esac
+exec python -m pytest -q "tests/suites/$1" "${@:2}"
