@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -13,6 +14,14 @@ from torch.utils.checkpoint import checkpoint
 CPU_CHUNK, ACCELERATOR_CHUNK = 1 << 24, 1 << 27
 # This many log-probs are kept for the backward pass; the chunks beyond them are computed again.
 KEPT = 1 << 27
+
+
+class VocabShard(NamedTuple):
+    """This rank's rows of an output layer that is split over `group`. The states' gradient is then its share only."""
+
+    group: dist.ProcessGroup
+    start: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,17 @@ class LogitMap:
     temperature: float = 1.0
     scale: float = 1.0
     softcap: float | None = None
+    shard: VocabShard | None = None
+
+    @property
+    def rows(self) -> int:
+        """How many of this rank's rows of the output layer count."""
+        return max(0, min(self.shard.rows, self.vocab_size - self.shard.start)) if self.shard else self.vocab_size
+
+    @property
+    def width(self) -> int:
+        """The most that any rank has, so that all cut their chunks alike."""
+        return min(self.shard.rows, self.vocab_size) if self.shard else self.vocab_size
 
     @classmethod
     def of(cls, config: Any, vocab_size: int, temperature: float) -> "LogitMap":
@@ -47,10 +67,14 @@ def token_log_probs(
     """
     distinct, rows = np.unique(sources, return_inverse=True)
     size = _chunk_rows(hidden, logit_map)
-    chunks = [
+    chunks: list[tuple[slice, Any]] = [
         (slice(start, start + size), slice(*np.searchsorted(rows, [start, start + size])))
         for start in range(0, len(distinct), size)
     ]
+    if logit_map.shard:
+        targets = targets - logit_map.shard.start
+        here = (targets >= 0) & (targets < logit_map.rows)
+        chunks = [(own, theirs.start + here[theirs].nonzero()[:, 0]) for own, theirs in chunks]
     states = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
     index = torch.from_numpy(rows).to(hidden.device)
     keep = KEPT if torch.is_grad_enabled() and logit_map.softcap is None else 0
@@ -72,28 +96,54 @@ def exact_kl(policy: Readout, other: Readout) -> torch.Tensor:
 
     def chunk(mine: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
         log_p, log_q = _log_softmax(mine, *policy[1:])[0], _log_softmax(theirs, *other[1:])[0]
-        return (log_p.exp() * (log_p - log_q)).sum(-1)
+        part = (log_p.exp() * (log_p - log_q)).sum(-1)
+        return sum_parts(part, policy.logit_map.shard.group) if policy.logit_map.shard else part
 
     size = _chunk_rows(policy.states, policy.logit_map)
     pairs = zip(policy.states.split(size), other.states.split(size), strict=True)
     return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
 
 
+def sum_parts(part: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """The sum over ranks that will all compute the same loss from it, so that each part takes its gradient as it is."""
+    return _Sum.apply(part, group, False)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor, group: dist.ProcessGroup, sum_gradients: bool) -> torch.Tensor:
+        ctx.group, ctx.sum_gradients = group, sum_gradients
+        dist.all_reduce(total := part.clone(memory_format=torch.contiguous_format), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return _Sum.apply(gradient, ctx.group, True) if ctx.sum_gradients else gradient, None, None
+
+
+def _normalise(logits: torch.Tensor, shard: VocabShard | None) -> torch.Tensor:
+    if shard is None:
+        return logits.log_softmax(-1)
+    own = logits.logsumexp(-1, keepdim=True)
+    dist.all_reduce(top := own.detach().clone(), dist.ReduceOp.MAX, shard.group)
+    return logits - (top + _Sum.apply((own - top).exp(), shard.group, True).log())
+
+
 def _chunk_rows(states: torch.Tensor, logit_map: LogitMap) -> int:
-    return max(1, (CPU_CHUNK if states.device.type == "cpu" else ACCELERATOR_CHUNK) // logit_map.vocab_size)
+    return max(1, (CPU_CHUNK if states.device.type == "cpu" else ACCELERATOR_CHUNK) // logit_map.width)
 
 
 def _log_softmax(
     states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, m: LogitMap
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A chunk's log-probs, and under a soft cap the tanh, which the derivative needs."""
-    logits = F.linear(states, weight[: m.vocab_size], None if bias is None else bias[: m.vocab_size]).float()
+    logits = F.linear(states, weight[: m.rows], None if bias is None else bias[: m.rows]).float()
     if m.softcap is not None:
         tanh = logits.mul_(m.scale / m.softcap).tanh_()
-        return (tanh * (m.softcap / m.temperature)).log_softmax(-1), tanh
+        return _normalise(tanh * (m.softcap / m.temperature), m.shard), tanh
     if m.scale != m.temperature:
         logits.mul_(m.scale / m.temperature)
-    return logits.log_softmax(-1), None
+    return _normalise(logits, m.shard), None
 
 
 class _Head(torch.autograd.Function):
@@ -105,12 +155,12 @@ class _Head(torch.autograd.Function):
         bias: torch.Tensor | None,
         rows: torch.Tensor,
         targets: torch.Tensor,
-        chunks: list[tuple[slice, slice]],
+        chunks: list[tuple[slice, Any]],
         logit_map: LogitMap,
         outputs: Collection[str],
         keep: int,
     ) -> tuple[torch.Tensor, ...]:
-        picked = states.new_empty(len(targets), dtype=torch.float32)
+        picked = states.new_zeros(len(targets), dtype=torch.float32)
         entropy, squares = (states.new_zeros(len(states), dtype=torch.float32) for _ in range(2))
         ctx.kept = {}
         for own, theirs in chunks:
@@ -120,8 +170,11 @@ class _Head(torch.autograd.Function):
                 entropy[own] = -log_p.exp().mul_(log_p).sum(-1)
             if "sum_pi_squared" in outputs:
                 squares[own] = log_p.exp().square_().sum(-1)
-            if (keep := keep - log_p.numel()) >= 0:
+            if (keep := keep - len(log_p) * logit_map.width) >= 0:
                 ctx.kept[own.start] = log_p
+        if logit_map.shard:
+            for part in (picked, entropy, squares):
+                dist.all_reduce(part, group=logit_map.shard.group)
         ctx.save_for_backward(states, weight, bias, rows, targets, entropy)
         ctx.chunks, ctx.logit_map = chunks, logit_map
         ctx.set_materialize_grads(False)
@@ -151,11 +204,11 @@ class _Head(torch.autograd.Function):
             if tanh is not None:
                 d_logits.mul_(1 - tanh.square_())
             if d_bias is not None:
-                d_bias[: m.vocab_size] += d_logits.sum(0)
+                d_bias[: m.rows] += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_states[own] = d_logits @ weight[: m.vocab_size]
+            d_states[own] = d_logits @ weight[: m.rows]
             if d_weight is not None and weight.dtype == torch.float32:
-                d_weight[: m.vocab_size].addmm_(d_logits.T, states[own])
+                d_weight[: m.rows].addmm_(d_logits.T, states[own])
             elif d_weight is not None:
-                d_weight[: m.vocab_size] += d_logits.T @ states[own]
+                d_weight[: m.rows] += d_logits.T @ states[own]
         return d_states, d_weight, d_bias, *[None] * 6

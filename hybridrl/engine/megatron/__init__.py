@@ -1,0 +1,21 @@
+"""The Megatron engine. Only asking for `MegatronEngine` imports megatron-core, so `support` works without it."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from hybridrl.errors import import_extra
+
+if TYPE_CHECKING:
+    from hybridrl.engine.megatron.engine import MegatronEngine
+
+__all__ = ["MegatronEngine"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_extra("megatron", "megatron")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not installed. Falling back")  # About parts that we do not use.
+        from hybridrl.engine.megatron.engine import MegatronEngine
+    return MegatronEngine

@@ -1,0 +1,248 @@
+"""The Megatron engine."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.config.model import ModelConfig, OptimConfig, TrainedModelConfig
+from hybridrl.engine import export
+from hybridrl.engine.base import ROUTING, Engine, Head, LossFn, MicroBatching
+from hybridrl.engine.device import release_cached_memory, resolve_dtype
+from hybridrl.engine.hf_model import load_model_config, meta_model
+from hybridrl.engine.logprobs import LogitMap, Readout
+from hybridrl.engine.megatron import weights
+from hybridrl.engine.megatron.head import OutputHead
+from hybridrl.engine.megatron.inputs import MicroBatch
+from hybridrl.engine.megatron.layout import Layout
+from hybridrl.engine.megatron.model import Chunk, build_chunks
+from hybridrl.engine.megatron.offload import Offload
+from hybridrl.engine.megatron.optimizer import SlicedOptimizer
+from hybridrl.engine.megatron.placement import Catalogue, place, whole_slice
+from hybridrl.engine.megatron.replay import Replay
+from hybridrl.engine.megatron.settings import transformer_config
+from hybridrl.engine.megatron.state import TrainingState
+from hybridrl.engine.megatron.support import check_model
+from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
+from hybridrl.engine.passes import FILLER, add_metrics, in_step, sum_over_ranks
+from hybridrl.errors import ConfigError, HybridRLError
+from hybridrl.protocol import DataProto
+
+
+class MegatronEngine(Engine):
+    """A Hugging Face model as Megatron's, split over the default process group. Without `optim` it only infers."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        megatron: MegatronConfig,
+        optim: OptimConfig | None,
+        device: torch.device,
+        *,
+        head: Head = "tokens",
+        vocab_size: int | None = None,
+        temperature: float = 1.0,
+        label: int = 0,
+    ) -> None:
+        if isinstance(model, TrainedModelConfig) and model.uses_lora:
+            raise ConfigError("LoRA is not supported under strategy=megatron. Use strategy=fsdp2, or lora_rank=0.")
+        model = replace(model, trust_remote_code=False)  # Transformers has every family that we have.
+        check_model(load_model_config(model), megatron, dist.get_world_size(), "megatron")
+        self.device, self.dtype = device, resolve_dtype(model.compute_dtype, device)
+        self.skeleton = meta_model(model, torch.float32 if optim else self.dtype, head)
+        hf, stored = self.skeleton.config, weights.open_files(self.skeleton, model.path, head)
+        self.skeleton._weight_conversions = stored.transforms  # So that it is saved in the form that it came in.
+        self.layout = layout = Layout(megatron, device)
+        self.data_rank = layout.data_rank
+        self.reports = layout.is_last_stage and layout.tp.rank() == layout.cp.rank() == 0
+        wanted = model.enable_gradient_checkpointing
+        recompute = optim is not None and (device.type != "cpu" if wanted is None else wanted)
+        rope_scale = self.skeleton.model.rotary_emb.attention_scaling
+        config = transformer_config(hf, rope_scale, megatron, layout, self.dtype, recompute)
+        self.share_prefixes = model.share_prefixes and model.use_remove_padding and config.transformer_impl == "local"
+        self.chunks = [
+            chunk.requires_grad_(optim is not None) for chunk in build_chunks(config, self.skeleton, layout, device)
+        ]
+        logit_map = LogitMap(min(vocab_size or hf.vocab_size, hf.vocab_size), temperature)
+        self.head = OutputHead(self.chunks[-1], layout, head, logit_map, label)
+        self.catalogue, self.offload = Catalogue(self.skeleton), Offload(device)
+        self.placements = place(self.chunks, hf, self.catalogue, layout)
+        self.optimizer = SlicedOptimizer(self.chunks, self.placements, layout, megatron, optim) if optim else None
+        self.slices = [whole_slice(each, layout) for each in self.placements if not each.tensor.requires_grad]
+        self.slices += self.optimizer.slices if self.optimizer else []
+        self._state = TrainingState(self.slices, self.optimizer, self.catalogue, self.offload)
+        with self._replacing_weights():
+            weights.read(stored, self.slices, self.catalogue)
+
+    @torch.no_grad()
+    def infer(
+        self, batch: DataProto, outputs: Sequence[str] = ("log_probs",), micro: MicroBatching | None = None
+    ) -> dict[str, Any]:
+        return self._pass(batch, micro, outputs, None)[1]
+
+    def forward_backward(
+        self, batch: DataProto, loss_fn: LossFn, micro: MicroBatching | None = None, observe: Sequence[str] = ()
+    ) -> tuple[dict[str, float], dict[str, Any]]:
+        assert self.optimizer is not None, "This engine only infers."
+        self.optimizer.expect_gradient()
+        totals, observed = self._pass(batch, micro, observe, loss_fn)
+        return sum_over_ranks(totals if self.reports else {}), observed
+
+    def _pass(
+        self, batch: DataProto, limit: MicroBatching | None, observe: Sequence[str], loss_fn: LossFn | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        names = [name for name in dict.fromkeys([*(loss_fn.outputs if loss_fn else ()), *observe]) if name != ROUTING]
+        if unknown := set(names) - set(self.head.names):
+            raise ValueError(f"This model has no output named {unknown.pop()!r}; it has {sorted(self.head.names)}.")
+        rows, shape = read_rows(batch), batch["responses"].shape
+        micros = self._micro_batches(rows, limit or MicroBatching())
+        others = self._reference_readouts(micros) if "kl" in names else {}
+        observed: dict[str, Any] = {name: torch.zeros(shape, device=self.device) for name in observe if name != ROUTING}
+        columns = {name: batch[name].to(self.device) for name in (loss_fn.columns if loss_fn else ()) if name in batch}
+        totals: dict[str, Any] = {}
+
+        def finish(micro: MicroBatch, hidden: torch.Tensor) -> torch.Tensor | None:
+            outputs = self.head(hidden, micro, shape[1], names, others.pop(micro, None))
+            for name, kept in observed.items():
+                kept[micro.picked] = outputs[name][: len(micro.picked)].detach()
+            if loss_fn is None:
+                return None
+            if not micro.picked:  # Its backward pass must take the same collectives as any other's.
+                return sum((0 * outputs[name].sum() for name in loss_fn.outputs), hidden.new_zeros(()))
+            loss, metrics = loss_fn(
+                {name: outputs[name] for name in loss_fn.outputs},
+                {name: column[micro.picked] for name, column in columns.items()},
+                batch.meta_info.get("global_batch_info", {}),
+            )
+            add_metrics(totals, metrics)
+            return loss
+
+        replay = self._run(micros, rows, finish, training=loss_fn is not None, record=ROUTING in observe)
+        results = {name: values.cpu() for name, values in observed.items()}
+        return totals, results | ({ROUTING: replay.recorded(micros, len(rows))} if ROUTING in observe else {})
+
+    def _micro_batches(self, rows: list[Row], limit: MicroBatching) -> list[MicroBatch]:
+        limit = replace(limit, tokens=limit.tokens * self.layout.cp.size())  # The budget is each rank's.
+        passes = list(in_step(rows, plan_micro_batches(rows, limit, packed=True, share=self.share_prefixes)))
+        if self.layout.chunks > 1:  # The interleaved schedule takes them in rounds of one for each stage.
+            passes += [([], FILLER)] * (-len(passes) % self.layout.pp.size())
+        return [MicroBatch(picked, own, self.layout, self.share_prefixes, self.device) for picked, own in passes]
+
+    def _run(
+        self,
+        micros: list[MicroBatch],
+        routed: Sequence[Row],
+        finish: Callable[[MicroBatch, torch.Tensor], torch.Tensor | None],
+        *,
+        training: bool = False,
+        record: bool = False,
+    ) -> Replay:
+        """Megatron's schedule. On the last stage, `finish` gets each micro-batch's hidden states and gives its loss."""
+        self.layout.activate()
+        self.offload.fetch("model")
+        for chunk in self.chunks:
+            chunk.train(training)
+        replay = Replay(self.chunks, self.layout, routed, record)
+
+        def loss_of(micro: MicroBatch, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+            loss = finish(micro, hidden)
+            # Given a count of tokens, Megatron leaves the loss as it is. It may free the tensor, so that is a copy.
+            return hidden.new_zeros(()) if loss is None else loss.clone(), torch.tensor(0, dtype=torch.int), None
+
+        def step(source: Iterator[MicroBatch], chunk: Chunk) -> tuple[torch.Tensor, Any]:
+            micro = next(source)
+            replay.select(micro)
+            return chunk(micro.tokens, None, None, packed_seq_params=micro.params), partial(loss_of, micro)
+
+        get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(micros) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(micros),
+            seq_length=1,  # Not read: the stages tell each other their shapes.
+            micro_batch_size=1,
+            forward_only=not training,
+        )
+        for chunk in self.chunks:
+            chunk.set_input_tensor(None)
+        return replay
+
+    @torch.no_grad()
+    def _reference_readouts(self, micros: list[MicroBatch]) -> dict[MicroBatch, Readout]:
+        second = self.reference
+        if not isinstance(second, MegatronEngine):
+            raise HybridRLError("The exact KL needs a reference policy on the same back end.")
+        if second._division != self._division:
+            raise HybridRLError(
+                "The exact KL needs a reference policy with the actor's tensor, pipeline and context parallelism, its"
+                " kernels and, under tensor parallelism, its vocabulary size."
+            )
+        readouts: dict[MicroBatch, Readout] = {}
+        # The reference's tokens lie where this model's do, but its own routers choose their experts.
+        second._run(micros, (), lambda micro, hidden: readouts.update({micro: second.head.readout(hidden, micro)}))
+        return readouts
+
+    @property
+    def _division(self) -> tuple[Any, ...]:
+        layout, shard = self.layout, self.head.logit_map.shard
+        sizes = layout.tp.size(), layout.pp.size(), layout.cp.size(), layout.chunks
+        return *sizes, self.chunks[0].config.transformer_impl, shard.rows if shard else None
+
+    def optimizer_step(self, lr: float) -> float:
+        assert self.optimizer is not None, "This engine only infers."
+        self.layout.activate()
+        self.offload.fetch("model", "optimizer")
+        return self.optimizer.step(lr)
+
+    def zero_grad(self) -> None:
+        if self.optimizer:
+            self.optimizer.zero_grad()
+
+    def named_weights(
+        self, dtypes: Mapping[str, torch.dtype] | None = None, *, changed_only: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return weights.gather(self.slices, self.catalogue, dtypes or {}, self.offload)
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def to(self, device: torch.device | str, *, model: bool = True, optimizer: bool = True) -> None:
+        if torch.device(device).type == self.device.type:
+            self.offload.fetch(*["model"] * model, *["optimizer"] * optimizer)
+            return
+        if model:
+            self.offload.park("model", (each.tensor for each in self.placements))
+        if optimizer and self.optimizer:
+            self.offload.park("optimizer", self.optimizer.own_tensors())
+        release_cached_memory(self.device)
+
+    def save(self, path: str) -> None:
+        writes = dist.get_rank() == 0
+        export.save_pretrained(self.skeleton, self.named_weights(), Path(path, "huggingface"), writes=writes)
+
+    def load(self, path: str) -> None:
+        stored = weights.open_files(self.skeleton, str(Path(path, "huggingface").absolute()), self.head.kind)
+        with self._replacing_weights():
+            weights.read(stored, self.slices, self.catalogue)
+
+    def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
+        return self._state.save(Path(path), background)
+
+    def load_state(self, path: str) -> None:
+        with self._replacing_weights():
+            self._state.load(Path(path))
+
+    @contextmanager
+    def _replacing_weights(self) -> Iterator[None]:
+        self.layout.activate()
+        with self.offload.fetched("model", "optimizer"):
+            yield
+            if self.optimizer:
+                self.optimizer.publish()

@@ -1,0 +1,79 @@
+"""A micro-batch as Megatron takes it: one padded stream, of which each context-parallel rank has a part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from hybridrl.engine.attention import TreeAttention
+from hybridrl.engine.megatron.layout import Layout
+from hybridrl.engine.packing import Row, pack
+
+
+@dataclass
+class StreamParams(PackedSeqParams):
+    """Megatron hands this to every layer, also when it recomputes one, so it carries what our modules need."""
+
+    positions: Any = None  # What the rotary embedding makes frequencies for.
+    attend: Any = None
+    order: Any = None  # The stream's tokens as the context-parallel ranks hold them, rank after rank.
+
+
+class MicroBatch:
+    """With `share`, the stream is a prefix tree and passes for one sequence; otherwise it is the rows end to end."""
+
+    def __init__(self, picked: list[int], rows: list[Row], layout: Layout, share: bool, device: torch.device) -> None:
+        self.picked, self.rows, self.device = picked, rows, device
+        ranks = layout.cp.size()
+        unit = layout.tp.size() * (2 * ranks if ranks > 1 else 1)
+        sequences = [row.keys if share else row.inputs for row in rows]
+        if share:
+            stream = pack(sequences)
+            if missing := -len(stream.tokens) % unit:
+                # No sequence begins with -1, so the padding is a tree of its own.
+                stream = pack([*sequences, np.full(missing, -1)])
+            lengths, positions = np.array([len(stream.tokens)]), stream.positions
+        else:
+            stream = pack([np.pad(sequence, (0, -len(sequence) % unit)) for sequence in sequences], share=False)
+            lengths = np.array([len(path) for path in stream.paths])
+            positions = np.arange(lengths.max())
+        self.size = len(stream.tokens)
+        self.paths = [path[: len(sequence)] for path, sequence in zip(stream.paths, sequences, strict=False)]
+        order = np.argsort(_holders(lengths, ranks), kind="stable")
+        self.own = order.reshape(ranks, -1)[layout.cp.rank()]
+        self.tokens = self.tensor(stream.tokens[self.own].clip(min=0)[None] & 0xFFFFFFFF)  # Without the routes' hash.
+        bounds = self.tensor(np.concatenate([[0], lengths.cumsum()]).astype(np.int32))
+        self.params = StreamParams(
+            qkv_format="thd",
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            cu_seqlens_q_padded=bounds,
+            cu_seqlens_kv_padded=bounds,
+            max_seqlen_q=int(lengths.max()),
+            max_seqlen_kv=int(lengths.max()),
+            positions=self.tensor(positions),
+            attend=TreeAttention(stream),
+            order=self.tensor(order),
+        )
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def scored(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the scored tokens that this rank predicts: the states that do, sorted; the tokens; their output slots."""
+        local = np.full(self.size, -1)
+        local[self.own] = np.arange(len(self.own))
+        pairs = zip(self.rows, self.paths, strict=True)
+        sources = local[np.concatenate([path[row.prompt_length - 1 + row.scored] for row, path in pairs])]
+        targets = np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])
+        slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])
+        order = np.argsort(sources, kind="stable")[(sources < 0).sum() :]
+        return sources[order], targets[order], slots[order]
+
+
+def _holders(lengths: np.ndarray, ranks: int) -> np.ndarray:
+    """Megatron's rule: a rank has an early and a late part of each sequence, so that attention costs all the same."""
+    parts = np.concatenate([np.arange(length) * 2 * ranks // length for length in lengths])
+    return np.minimum(parts, 2 * ranks - 1 - parts)

@@ -1,0 +1,51 @@
+"""Parking tensors in host memory. Only their storage moves, so the many views of Megatron's buffers stay valid."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from hybridrl.engine.megatron.placement import Slice
+
+
+class Offload:
+    """A parked tensor must not be touched, not even sliced: `fetch` it, or read it through `readable`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._parked: dict[torch.UntypedStorage, tuple[str, torch.Tensor]] = {}
+
+    def park(self, kind: str, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device.type == self.device.type and tensor.ndim:
+                self._park(kind, tensor.untyped_storage())
+
+    def _park(self, kind: str, storage: torch.UntypedStorage) -> None:
+        if storage.nbytes():
+            host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+            host.untyped_storage().copy_(storage)
+            self._parked[storage] = kind, host
+            storage.resize_(0)
+
+    def fetch(self, *kinds: str) -> None:
+        for storage in [storage for storage, (kind, _) in self._parked.items() if kind in kinds]:
+            host = self._parked.pop(storage)[1]
+            storage.resize_(len(host))
+            storage.copy_(host.untyped_storage())
+
+    @contextmanager
+    def fetched(self, *kinds: str) -> Iterator[None]:
+        before = [(kind, storage) for storage, (kind, _) in self._parked.items() if kind in kinds]
+        self.fetch(*kinds)
+        try:
+            yield
+        finally:
+            for kind, storage in before:
+                self._park(kind, storage)
+
+    def readable(self, own: Slice) -> Slice:
+        entry: Any = self._parked.get(own.data.untyped_storage())
+        if entry is None:
+            return own
+        return own._replace(data=entry[1].view(own.data.dtype)[own.data.storage_offset() :][: len(own.data)])

@@ -1,0 +1,165 @@
+"""Megatron's `TransformerConfig`, from a Hugging Face config and the run's keys."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.engine.attention import layer_window
+from hybridrl.engine.megatron import support
+from hybridrl.engine.megatron.layout import Layout
+from hybridrl.errors import ConfigError, did_you_mean
+
+_KEY = "megatron.override_transformer_config"
+
+# What the engine counts on, for any model: no dropout, no loss but the caller's, and gradients that are plain sums.
+_ENGINE = dict(
+    normalization="RMSNorm",
+    layernorm_zero_centered_gamma=False,
+    gated_linear_unit=True,
+    activation_func=F.silu,
+    add_bias_linear=False,
+    rotary_interleaved=False,
+    hidden_dropout=0.0,
+    attention_dropout=0.0,
+    calculate_per_token_loss=True,
+    variable_seq_lengths=True,
+    perform_initialization=False,
+    mtp_num_layers=None,
+    fp16=False,
+    fp8_param=False,
+    moe_router_load_balancing_type="none",
+    moe_aux_loss_coeff=0.0,
+    moe_z_loss_coeff=None,
+    moe_router_bias_update_rate=0.0,
+    moe_router_fusion=False,  # The fused router can neither tell nor be told its choice.
+    moe_use_legacy_grouped_gemm=False,
+)
+
+
+def transformer_config(
+    hf: Any, rope_scale: float, megatron: MegatronConfig, layout: Layout, dtype: torch.dtype, recompute: bool
+) -> TransformerConfig:
+    """`rope_scale` is what the model's rotary embedding multiplies queries and keys by."""
+    cls = MLATransformerConfig if hf.model_type == "deepseek_v3" else TransformerConfig
+    fixed = _ENGINE | layout.sizes | _attention(hf, rope_scale) | _experts(hf)
+    fixed |= dict(
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        ffn_hidden_size=hf.intermediate_size,
+        layernorm_epsilon=hf.rms_norm_eps,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        sequence_parallel=megatron.sequence_parallel and layout.tp.size() > 1,
+    )
+    overrides = _overrides(megatron.override_transformer_config, cls, fixed)
+    # Transformer Engine has no fused attention in float32.
+    has_kernels = HAVE_TE and dtype == torch.bfloat16
+    kernels = overrides.setdefault("transformer_impl", "transformer_engine" if has_kernels else "local")
+    if kernels != "local" and not (kernels == "transformer_engine" and has_kernels):
+        raise ConfigError(f"{_KEY}.transformer_impl takes local, or transformer_engine if installed and in bfloat16.")
+    defaults: dict[str, Any] = dict(
+        moe_token_dispatcher_type="alltoall",
+        moe_router_dtype="fp32",
+        cuda_graph_scope=[],  # Its default means the same, and warns.
+        moe_grouped_gemm=kernels != "local",
+        disable_parameter_transpose_cache=True,  # With it, a second pass could overwrite the first one's gradient.
+        # Batched sends cannot tell a stage's two neighbours apart when they are one rank.
+        overlap_p2p_comm=layout.chunks > 1,
+        batch_p2p_comm=layout.chunks == 1,
+    )
+    if recompute and "recompute_granularity" not in overrides:
+        defaults |= dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+    sizes = support.stage_sizes(hf.num_hidden_layers, megatron, "megatron")
+    if sizes and len(set(sizes)) > 1:
+        stages = [["decoder"] * size for size in sizes]
+        defaults["pipeline_model_parallel_layout"] = [["embedding", *stages[0]], *stages[1:-1], [*stages[-1], "loss"]]
+    if kernels == "local":  # Both only tune Transformer Engine's kernels.
+        overrides |= dict(moe_grouped_gemm=False, apply_rope_fusion=False)
+    elif cls is MLATransformerConfig:  # That kernel makes frequencies of its own.
+        overrides["apply_rope_fusion"] = False
+    try:
+        config = cls(**(defaults | overrides | fixed))
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ConfigError(f"Megatron refuses the settings of the megatron section: {error}") from None
+    if (config.virtual_pipeline_model_parallel_size or 1) != layout.chunks:
+        raise ConfigError(f"{_KEY}.pipeline_model_parallel_layout must match virtual_pipeline_model_parallel_size.")
+    return config
+
+
+def _overrides(given: dict[str, Any], cls: type, fixed: dict[str, Any]) -> dict[str, Any]:
+    fields = [field.name for field in dataclasses.fields(cls)]
+    for name, value in given.items():
+        if name not in fields:
+            raise ConfigError(f"{_KEY}: Megatron has no {name!r}.{did_you_mean(name, fields)}")
+        if name in fixed and value != fixed[name]:
+            raise ConfigError(f"{_KEY}.{name}={value} is refused: the model or the engine needs {fixed[name]}.")
+    overrides = {name: value for name, value in given.items() if value is not None}
+    if backend := overrides.get("attention_backend"):
+        if backend not in AttnBackend.__members__:
+            raise ConfigError(f"{_KEY}.attention_backend takes one of {', '.join(AttnBackend.__members__)}.")
+        overrides["attention_backend"] = AttnBackend[backend]
+    return overrides
+
+
+def _attention(hf: Any, rope_scale: float) -> dict[str, Any]:
+    heads = hf.num_attention_heads
+    if hf.model_type == "deepseek_v3":
+        rope = hf.rope_parameters
+        return dict(
+            num_attention_heads=heads,
+            num_query_groups=heads,
+            multi_latent_attention=True,
+            qk_layernorm=True,
+            q_lora_rank=hf.q_lora_rank,
+            kv_lora_rank=hf.kv_lora_rank,
+            qk_head_dim=hf.qk_nope_head_dim,
+            qk_pos_emb_head_dim=hf.qk_rope_head_dim,
+            v_head_dim=hf.v_head_dim,
+            kv_channels=hf.v_head_dim,
+            rope_type="yarn",  # The kind whose module may scale; these two only set the softmax's scale.
+            rotary_scaling_factor=1.0 if rope["rope_type"] == "default" else rope["factor"],
+            mscale_all_dim=rope.get("mscale_all_dim") or 0.0,
+        )
+    size = getattr(hf, "head_dim", None) or hf.hidden_size // heads
+    windows = [layer_window(hf, layer) for layer in range(hf.num_hidden_layers)]
+    window = max(filter(None, windows), default=None)
+    return dict(
+        num_attention_heads=heads,
+        num_query_groups=hf.num_key_value_heads,
+        kv_channels=size,
+        softmax_scale=rope_scale**2 * size**-0.5,
+        add_qkv_bias=hf.model_type == "qwen2",
+        qk_layernorm=hf.model_type in ("qwen3", "qwen3_moe"),
+        window_size=(window - 1, 0) if window else None,
+        window_attn_skip_freq=[int(bool(each)) for each in windows] if window else None,
+    )
+
+
+def _experts(hf: Any) -> dict[str, Any]:
+    if not any(layers := support.expert_layers(hf)):
+        return dict(num_moe_experts=None)
+    common = dict(
+        num_moe_experts=support.expert_count(hf),
+        moe_layer_freq=[int(has) for has in layers],
+        moe_ffn_hidden_size=hf.moe_intermediate_size,
+        moe_router_topk=hf.num_experts_per_tok,
+        moe_shared_expert_intermediate_size=support.shared_expert_size(hf) or None,
+    )
+    if hf.model_type == "qwen3_moe":
+        return common | dict(moe_router_score_function="softmax", moe_router_pre_softmax=not hf.norm_topk_prob)
+    limited = hf.topk_group < hf.n_group
+    return common | dict(
+        moe_router_score_function="sigmoid",
+        moe_router_pre_softmax=True,
+        moe_router_enable_expert_bias=True,
+        moe_router_topk_scaling_factor=hf.routed_scaling_factor,
+        moe_router_num_groups=hf.n_group if limited else None,
+        moe_router_group_topk=hf.topk_group if limited else None,
+    )

@@ -1,0 +1,178 @@
+"""The training state, as a distributed checkpoint of Megatron's.
+
+Weights and moments are keyed and shaped as in Hugging Face files, and each rank writes and reads the rectangles that it
+has. So nothing is gathered, and nothing in the files tells of the layout.
+"""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingException
+from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+from megatron.core.dist_checkpointing.strategies.common import COMMON_STATE_FNAME, TorchCommonLoadStrategy
+
+from hybridrl.engine.megatron.offload import Offload
+from hybridrl.engine.megatron.optimizer import SlicedOptimizer
+from hybridrl.engine.megatron.placement import Catalogue, Slice
+from hybridrl.errors import HybridRLError
+
+_FORMAT = 1
+
+
+class TrainingState:
+    def __init__(
+        self, slices: Sequence[Slice], optimizer: SlicedOptimizer | None, catalogue: Catalogue, offload: Offload
+    ) -> None:
+        self.slices, self.optimizer, self.catalogue, self.offload = slices, optimizer, catalogue, offload
+        self._group: Any = None  # For the writing alone, which may go on beside training.
+
+    def save(self, folder: Path, background: bool) -> Callable[[], None]:
+        kinds = {"model": self.slices}
+        common: dict[str, Any] = {"format": _FORMAT, "optimizer": None, "moments": [], "scalars": {}}
+        if self.optimizer:
+            states, masters = self.optimizer.inner.state, self.optimizer.slices
+            common["optimizer"] = type(self.optimizer.inner).__name__
+            for name, value in next(iter(states.values()), {}).items():
+                if not torch.is_tensor(value) or not value.ndim:
+                    common["scalars"][name] = value.cpu() if torch.is_tensor(value) else value
+                    continue
+                if any(states[each.data][name].shape != each.data.shape for each in masters):
+                    raise HybridRLError(f"Cannot save {common['optimizer']}: its {name} is not one for each weight.")
+                common["moments"].append(name)
+                kinds[f"optimizer.{name}"] = [each._replace(data=states[each.data][name]) for each in masters]
+        tensors = [
+            tensor
+            for kind, slices in kinds.items()
+            for tensor in self._sharded(kind, [self.offload.readable(each) for each in slices if each.speaks])
+        ]
+        tensors += [_own_row(name, state, dist.get_world_size()) for name, state in self._random().items()]
+        self._group = self._group or dist.new_group(backend="gloo")
+        strategy = _LaterSave(self._group, copy=background)
+        folder.mkdir(parents=True, exist_ok=True)
+        # The check that is left out gathers every rank's shapes; the writer makes the same one.
+        dist_checkpointing.save(common | _numbered(tensors), str(folder), strategy, validate_access_integrity=False)
+        if background:
+            return strategy.write
+        strategy.write()
+        return lambda: None
+
+    def load(self, folder: Path) -> None:
+        common, shapes = _SafeCommon().load_common(folder), _shapes(folder)
+        if not isinstance(common, dict) or common.get("format") != _FORMAT:
+            raise HybridRLError(f"{folder} does not hold the state of a Megatron engine in format {_FORMAT}.")
+        saved = {key.removeprefix("model."): shape for key, shape in shapes.items() if key.startswith("model.")}
+        wanted = {name: part.shape for name, part in self.catalogue.parts.items()}
+        if differing := saved.items() ^ wanted.items():
+            raise HybridRLError(f"{folder} holds another model: they differ in {min(differing)[0]}.")
+        tensors = list(self._sharded("model", self.slices))
+        states: dict[int, dict[str, Any]] = {}
+        if self.optimizer:
+            if common["optimizer"] != (kind := type(self.optimizer.inner).__name__):
+                raise HybridRLError(f"{folder} holds the state of {common['optimizer']}, and this run uses {kind}.")
+            self.optimizer.inner.state.clear()
+            for i, each in enumerate(self.optimizer.slices):
+                moments = {name: torch.zeros_like(each.data) for name in common["moments"]}
+                for name, data in moments.items():
+                    tensors += self._sharded(f"optimizer.{name}", [each._replace(data=data)])
+                states[i] = moments | {k: v.clone() if torch.is_tensor(v) else v for k, v in common["scalars"].items()}
+        random = self._random()
+        for name, state in random.items():  # A rank that did not exist keeps its own.
+            ranks, size = shapes.get(f"random.{name}", (0, 0))
+            if dist.get_rank() < ranks and size == len(state):
+                tensors.append(_own_row(name, state, ranks))
+        strategy = torch_dist.TorchDistLoadShardedStrategy()
+        try:
+            dist_checkpointing.load(_numbered(tensors), str(folder), strategy, _SafeCommon(), False)
+        except (CheckpointingException, dcp.CheckpointException) as error:
+            raise HybridRLError(f"Cannot read the state in {folder}: {str(error).strip().splitlines()[-1]}") from None
+        self._set_random(random)
+        if self.optimizer:
+            inner = self.optimizer.inner
+            inner.load_state_dict(inner.state_dict() | {"state": {i: state for i, state in states.items() if state}})
+
+    def _sharded(self, kind: str, slices: Sequence[Slice]) -> Iterator[ShardedTensor]:
+        for part, offset, data in (block for each in slices for block in each.blocks()):
+            shape = self.catalogue.parts[part].shape
+            yield ShardedTensor(f"{kind}.{part}", data, data.dtype, tuple(data.shape), shape, offset, None)
+
+    def _random(self) -> dict[str, torch.Tensor]:
+        device = self.offload.device
+        states = {"host": torch.get_rng_state()} | tensor_parallel.get_cuda_rng_tracker().get_states()
+        if device.type != "cpu":
+            states["device"] = torch.get_device_module(device).get_rng_state(device)
+        return {name: state.clone() for name, state in states.items()}
+
+    def _set_random(self, states: dict[str, torch.Tensor]) -> None:
+        torch.set_rng_state(states.pop("host"))
+        if "device" in states:
+            torch.get_device_module(self.offload.device).set_rng_state(states.pop("device"), self.offload.device)
+        tensor_parallel.get_cuda_rng_tracker().set_states(states)
+
+
+def _own_row(name: str, state: torch.Tensor, ranks: int) -> ShardedTensor:
+    size = len(state)
+    return ShardedTensor(
+        f"random.{name}", state[None], state.dtype, (1, size), (ranks, size), (dist.get_rank(), 0), None
+    )
+
+
+def _numbered(tensors: Sequence[ShardedTensor]) -> dict[str, Any]:
+    return {f"shard{i}": tensor for i, tensor in enumerate(tensors)}
+
+
+def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    from hybridrl.engine.safe_pickle import check_metadata
+
+    check_metadata(folder)
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    for key, entry in entries.items():
+        if not isinstance(entry, dcp.TensorStorageMetadata):  # The reader would unpickle it without any restriction.
+            raise HybridRLError(f"{folder / '.metadata'} is refused: {key} is not a tensor.")
+    return {key: tuple(entry.size) for key, entry in entries.items()}  # type: ignore[union-attr]
+
+
+class _SafeCommon(TorchCommonLoadStrategy):
+    """Megatron leaves `weights_only` to its default, which an environment variable can turn off."""
+
+    def load_common(self, checkpoint_dir: Any) -> Any:
+        file = Path(checkpoint_dir, COMMON_STATE_FNAME)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise HybridRLError(f"{file} is refused: it holds more than tensors and plain values.") from None
+        except (OSError, EOFError, RuntimeError) as error:
+            raise HybridRLError(f"Cannot read {file}: {error}") from None
+
+
+class _LaterSave(torch_dist.TorchDistSaveShardedStrategy):
+    """Megatron's format, written by `write`. Its own writer forks, and ends on the group that training uses."""
+
+    def __init__(self, group: dist.ProcessGroup, copy: bool) -> None:
+        super().__init__("torch_dist", 1)
+        self.group, self.copy = group, copy
+
+    def save(self, sharded_state_dict: dict[str, ShardedTensor], checkpoint_dir: str) -> None:
+        by_key = defaultdict(list)
+        for tensor in sharded_state_dict.values():
+            if self.copy:
+                tensor.data = tensor.data.to("cpu", copy=True)
+            by_key[tensor.key].append(tensor)
+        self.write: Callable[[], Any] = partial(self._write, torch_dist.mcore_to_pyt_state_dict(by_key), checkpoint_dir)
+
+    def _write(self, tensors: dict[str, Any], folder: str) -> None:
+        planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False)
+        try:
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), planner=planner, process_group=self.group)
+        except dcp.CheckpointException as error:  # It is no `Exception`, so no caller would catch it.
+            raise next(iter(error.failures.values()))[0] from None
+        finally:
+            tensors.clear()

@@ -1,0 +1,123 @@
+"""Which models and layouts the Megatron engine takes. This needs neither megatron-core nor a model's weights."""
+
+from typing import Any
+
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.errors import ConfigError
+
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
+_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+_LAYOUT = "pipeline_model_parallel_layout"
+
+
+def check_model(hf_config: Any, megatron: MegatronConfig, world_size: int, key: str) -> None:
+    """Raise `ConfigError` unless the model can run so. `key` names the section, such as `critic.megatron`."""
+    if reason := _obstacle(hf_config):
+        raise ConfigError(f"{key}: the Megatron engine cannot run this model: {reason}. Use strategy=fsdp2.")
+    tp, pp, cp = (
+        megatron.tensor_model_parallel_size,
+        megatron.pipeline_model_parallel_size,
+        megatron.context_parallel_size,
+    )
+    ep, etp = megatron.expert_model_parallel_size, megatron.expert_tensor_parallel_size or tp
+    with_experts = expert_layers(hf_config)
+
+    def divides(names: str, size: int, whole: int, what: str) -> None:
+        if whole % size:
+            raise ConfigError(f"{key}.{names} is {size}, which does not divide the {whole} {what}.")
+
+    tensor, expert = "tensor_model_parallel_size", "expert_model_parallel_size"
+    expert_tensor, pipeline = "expert_tensor_parallel_size", "pipeline_model_parallel_size"
+    divides(f"{tensor} x {pipeline} x context_parallel_size", tp * pp * cp, world_size, "workers")
+    divides(f"{expert_tensor} x {expert} x {pipeline}", etp * ep * pp, world_size, "workers")
+    divides(tensor, tp, hf_config.num_attention_heads, "attention heads")
+    if tp % hf_config.num_key_value_heads:
+        divides(tensor, tp, hf_config.num_key_value_heads, "key and value heads")
+    if not all(with_experts):
+        divides(tensor, tp, hf_config.intermediate_size, "units of an MLP")
+    if any(with_experts):
+        divides(expert, ep, expert_count(hf_config), "experts")
+        divides(expert_tensor, etp, hf_config.moe_intermediate_size, "units of an expert")
+        divides(tensor, tp, shared_expert_size(hf_config), "units of the shared expert")
+        if tp > 1 and not megatron.sequence_parallel:
+            raise ConfigError(f"{key}.sequence_parallel must be true for experts under tensor parallelism.")
+    elif ep > 1:
+        raise ConfigError(f"{key}.{expert} is {ep}, but this model has no experts.")
+    stage_sizes(hf_config.num_hidden_layers, megatron, key)
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.model_type not in FAMILIES:
+        return f"it is a {config.model_type} model, and not one of {', '.join(FAMILIES)}"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    for name in ("attention_bias", "mlp_bias"):
+        if hasattr(type(config), name) and getattr(config, name):
+            return f"it has {name}"
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if rope not in ("default", "linear", "llama3", "yarn"):
+        return f"its rotary embedding is of the type {rope}"
+    if config.model_type == "deepseek_v3":
+        if not getattr(config, "rope_interleave", True):
+            return "rope_interleave is off"
+        if config.norm_topk_prob != (config.num_experts_per_tok > 1):
+            return "norm_topk_prob must be on exactly when a token takes several experts"
+        if config.topk_group < config.n_group and config.num_experts_per_tok // config.topk_group != 2:
+            return "Megatron would rank its groups of experts by another number of experts than transformers' two"
+    return None
+
+
+def expert_layers(config: Any) -> list[bool]:
+    """For each layer, whether it has experts."""
+    layers = range(config.num_hidden_layers)
+    if config.model_type == "deepseek_v3":
+        return [i >= config.first_k_dense_replace for i in layers]
+    if config.model_type == "qwen3_moe":
+        return [i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0 for i in layers]
+    return [False for _ in layers]
+
+
+def expert_count(config: Any) -> int:
+    return config.n_routed_experts if config.model_type == "deepseek_v3" else config.num_experts
+
+
+def shared_expert_size(config: Any) -> int:
+    return config.moe_intermediate_size * config.n_shared_experts if config.model_type == "deepseek_v3" else 0
+
+
+def virtual_stages(megatron: MegatronConfig) -> int | None:
+    """As Megatron takes it: None unless a stage has several chunks."""
+    count = megatron.virtual_pipeline_model_parallel_size or 1
+    return count if count > 1 else None
+
+
+def stage_sizes(layers: int, megatron: MegatronConfig, key: str) -> list[int] | None:
+    """The layers of each chunk, in the model's order; None if the user's overrides divide them."""
+    pp, chunks = megatron.pipeline_model_parallel_size, virtual_stages(megatron) or 1
+    overrides = megatron.override_transformer_config
+    if chunks > 1 and pp == 1:
+        raise ConfigError(f"{key}.virtual_pipeline_model_parallel_size needs pipeline_model_parallel_size above 1.")
+    if overrides.get(_LAYOUT):
+        return None
+    if given := [name for name in (_FIRST, _LAST, *_ENDS) if overrides.get(name)]:
+        ends = [overrides[name] for name in (_FIRST, _LAST) if name in given]
+        if not all(isinstance(size, int) and size > 0 for size in ends):
+            raise ConfigError(f"{key}.override_transformer_config: {_FIRST} and {_LAST} take whole numbers above 0.")
+        rest, others = layers + sum(name in given for name in _ENDS) - sum(ends), (pp - len(ends)) * chunks
+        fits = rest > 0 and rest % others == 0 if others > 0 else rest == others == 0
+        if not fits or any(size % chunks for size in ends):
+            raise ConfigError(
+                f"{key}.override_transformer_config: with {' and '.join(given)}, the {layers} layers do not divide "
+                f"among {pp * chunks} stages. Unset, any number of layers is divided."
+            )
+        return None
+    stages = pp * chunks
+    if stages > layers:
+        raise ConfigError(f"{key}.pipeline_model_parallel_size makes {stages} stages, for only {layers} layers.")
+    size, extra = divmod(layers, stages)
+    # The last stage also has the output layer, and the first the embedding, so the others take what is left over.
+    longer = [*range(1, stages - 1), 0][:extra]
+    return [size + (stage in longer) for stage in range(stages)]
