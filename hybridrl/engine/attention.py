@@ -108,9 +108,13 @@ def layer_window(config: Any, layer: int) -> int | None:
 
 def obstacle(model: Any) -> str | None:
     """Why this model's attention cannot be replaced, where its class or config tells."""
-    if not model.is_backend_compatible():
+    return obstacle_in(model.config, type(model))
+
+
+def obstacle_in(config: Any, cls: Any) -> str | None:
+    if cls is not None and not cls.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface"
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
     if other := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(other))} layers"
     return None

@@ -2,33 +2,43 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedModelConfig
-from hybridrl.engine import sharded_state
-from hybridrl.engine.base import Engine, Head, LossFn, MicroBatching
+from hybridrl.engine import export, sharded_state, shards
+from hybridrl.engine.base import ROUTING, Engine, Head, LossFn, MicroBatching
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
-from hybridrl.engine.hf_model import distinct_weights, load_model, recompute_layers
+from hybridrl.engine.hf_model import distinct_weights, open_model, recompute_layers, require_whole
+from hybridrl.engine.layout import check_fsdp, sequence_group, shard_count
 from hybridrl.engine.logprobs import LogitMap
-from hybridrl.engine.lora import Lora
+from hybridrl.engine.lora import Lora, plain_name
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
 from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
+from hybridrl.engine.probe import choose_route
+from hybridrl.engine.stored_weights import StoredWeights, weight_files
 from hybridrl.engine.token_model import TokenModel
-from hybridrl.errors import HybridRLError
+from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.protocol import DataProto
 
 logger = logging.getLogger(__name__)
+
+# What it means that the probe turned a key off.
+_WITHOUT = {
+    "use_fused_kernels": "forms logits at every position, because with a chunked output layer",
+    "use_remove_padding": "runs padded and without shared prefixes, because",
+    "attn_implementation": "runs without FlashAttention, because",
+    "use_liger": "runs without Liger, because",
+}
 
 
 class FSDPEngine(Engine):
@@ -47,10 +57,13 @@ class FSDPEngine(Engine):
         label: int = 0,
     ) -> None:
         self.config, self.optim, self.device = model, optim, device
-        self.data_rank, self.reports = dist.get_rank(), True
         self.dtype = resolve_dtype(model.compute_dtype, device)
         self.master_dtype = torch.float32 if optim else self.dtype
-        self.model = load_model(model, self.master_dtype, head)
+        self.model, stored = open_model(model, self.master_dtype, head)
+        world, self._split = dist.get_world_size(), fsdp.ulysses_sequence_parallel_size
+        check_fsdp(self.model.config, fsdp, world, "fsdp_config")
+        self._group, self._replicas = sequence_group(fsdp, device), world // shard_count(fsdp, world)
+        self.data_rank, self.reports = dist.get_rank() // self._split, dist.get_rank() % self._split == 0
         self.lora = Lora(self.model, model) if isinstance(model, TrainedModelConfig) and model.uses_lora else None
         self.model.train(optim is not None)
         rows = self.model.get_input_embeddings().weight.shape[0]
@@ -61,12 +74,22 @@ class FSDPEngine(Engine):
         elif self._recomputes():
             recompute_layers(self.model)
         # With one rank and one precision there is nothing to gather or cast, and FSDP would only copy.
-        if dist.get_world_size() > 1 or self.master_dtype != self.dtype:
-            self._shard(fsdp)
-        self.module.to(device)
-        notes = self.module.choose_route(model.use_remove_padding, model.use_fused_kernels, self.dtype, self._reset)
-        for note in notes if dist.get_rank() == 0 else ():
-            logger.warning("%s %s.", model.path, note)
+        if world > 1 or self.master_dtype != self.dtype:
+            shards.shard(self.module, self.model, fsdp, device, self.dtype)
+        shards.allocate(self.module, device)
+        if stored:
+            self._read(stored)
+        if self.lora:
+            self._assign(self.lora.initial())
+        self.left_out = choose_route(self.module, model, device, self.dtype, self._reset)
+        if self._group and not self.module.packed:
+            off = "it is an encoder" if self.module.is_encoder else "model.use_remove_padding is off"
+            raise ConfigError(
+                f"ulysses_sequence_parallel_size={self._split} needs {model.path} to run as one stream of tokens,"
+                f" but {self.left_out.get('use_remove_padding', off)}."
+            )
+        for key, reason in self.left_out.items() if dist.get_rank() == 0 else ():
+            logger.warning("%s %s %s.", model.path, _WITHOUT[key], reason)
         self.optimizer = build_optimizer(self._trainable(), optim) if optim else None
 
     def _recomputes(self) -> bool:
@@ -76,49 +99,46 @@ class FSDPEngine(Engine):
     def _trainable(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
-    def _shard(self, fsdp: FSDPConfig) -> None:
-        options: dict[str, Any] = {
-            "mesh": init_device_mesh(self.device.type, (dist.get_world_size(),)),
-            "mp_policy": MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        }
-        blocks = set(self.model._no_split_modules or ())
-        for module in reversed(list(self.model.modules())):
-            if type(module).__name__ in blocks:
-                fully_shard(module, reshard_after_forward=fsdp.reshard_after_forward, **options)
-        fully_shard(self.module, **options)  # Embeddings and output layer, which may be tied, share this group.
-        for sharded in self._sharded():
-            # Losses are already normalised by the whole mini-batch, so gradients are summed, not averaged.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+    def _read(self, stored: StoredWeights) -> None:
+        for name, weight in distinct_weights(self.model):
+            if name in stored.missing:  # A new value head.
+                shards.local(weight.detach()).zero_()
+            elif ".lora_" not in name:
+                shards.fill(weight, partial(stored.read, plain_name(name)))
 
-    def _sharded(self) -> list[FSDPModule]:
-        return [module for module in self.module.modules() if isinstance(module, FSDPModule)]
+    def _assign(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, whole in weights:
+            shards.fill(self.model.get_parameter(name), whole.__getitem__)
 
     def _reset(self) -> None:
-        """Free gathered weights and forget the pass, which no backward pass will finish."""
-        if isinstance(self.module, FSDPModule):
-            self.module.reset_iter_state()
-        for sharded in self._sharded():
-            sharded.reshard()
+        shards.reset(self.module)
         if isinstance(self.reference, FSDPEngine):
             self.reference._reset()
 
-    def _micro_batches(self, batch: DataProto, micro: MicroBatching | None) -> Iterator[tuple[list[int], list[Row]]]:
-        rows = read_rows(batch)
-        plan = plan_micro_batches(
-            rows, micro or MicroBatching(), packed=self.module.packed, share=self.module.share_prefixes
-        )
-        return in_step(rows, plan)
+    def _micro_batches(self, batch: DataProto, micro: MicroBatching | None) -> list[tuple[list[int], list[Row]]]:
+        rows, micro = read_rows(batch), micro or MicroBatching()
+        limit = replace(micro, tokens=micro.tokens * self._split)  # The budget is each rank's.
+        plan = plan_micro_batches(rows, limit, packed=self.module.packed, share=self.module.share_prefixes)
+        return list(in_step(rows, plan))
 
-    def _forward(self, rows: list[Row], width: int, outputs: Sequence[str]) -> dict[str, torch.Tensor]:
+    def _forward(self, rows: list[Row], width: int, outputs: Sequence[str]) -> dict[str, Any]:
         if "kl" not in outputs:
-            return self.module(rows, width, outputs)
+            return self.module(rows, width, outputs, group=self._group)
         second = self.reference or (self if self.lora else None)
         if not isinstance(second, FSDPEngine) or not (self.module.chunked_head and second.module.chunked_head):
             raise HybridRLError("The exact KL needs a reference policy, and use_fused_kernels to work for both models.")
+        if self._group and not (second.module.packed and second.module.share_prefixes == self.module.share_prefixes):
+            raise HybridRLError("Under Ulysses, the exact KL needs a reference policy that is packed as the actor is.")
+        # The reference's tokens lie where this model's do, but its own routers choose their experts.
         with torch.no_grad(), second.without_adapter():
-            other = second.module(rows, width, ["readout"])["readout"]
-        return self.module(rows, width, outputs, other)
+            other = second.module(rows, width, ["readout"], group=self._group, replay=False)["readout"]
+        return self.module(rows, width, outputs, other, self._group)
+
+    def _blank(self, batch: DataProto, outputs: Sequence[str]) -> dict[str, Any]:
+        shape = batch["responses"].shape
+        return {
+            name: [None] * shape[0] if name == ROUTING else torch.zeros(shape, device=self.device) for name in outputs
+        }
 
     def without_adapter(self) -> AbstractContextManager[None]:
         return self.lora.disabled() if self.lora else nullcontext()
@@ -126,23 +146,24 @@ class FSDPEngine(Engine):
     @torch.no_grad()
     def infer(
         self, batch: DataProto, outputs: Sequence[str] = ("log_probs",), micro: MicroBatching | None = None
-    ) -> dict[str, torch.Tensor]:
-        width = batch["responses"].shape[1]
-        results = {name: torch.zeros(len(batch), width, device=self.device) for name in outputs}
+    ) -> dict[str, Any]:
+        results = self._blank(batch, outputs)
         for picked, rows in self._micro_batches(batch, micro):
-            for name, values in self._forward(rows, width, outputs).items():
-                results[name][picked] = values[: len(picked)]
+            _keep(results, picked, self._forward(rows, batch["responses"].shape[1], outputs))
         self._reset()
-        return {name: values.cpu() for name, values in results.items()}
+        return _on_host(results)
 
     def forward_backward(
         self, batch: DataProto, loss_fn: LossFn, micro: MicroBatching | None = None, observe: Sequence[str] = ()
-    ) -> tuple[dict[str, float], dict[str, torch.Tensor]]:
+    ) -> tuple[dict[str, float], dict[str, Any]]:
         width = batch["responses"].shape[1]
         columns = {name: batch[name].to(self.device) for name in loss_fn.columns if name in batch}
-        observed = {name: torch.zeros(len(batch), width, device=self.device) for name in observe}
+        observed = self._blank(batch, observe)
         totals: dict[str, Any] = {}
-        for picked, rows in self._micro_batches(batch, micro):
+        passes = self._micro_batches(batch, micro)
+        for number, (picked, rows) in enumerate(passes, 1):
+            if self._replicas > 1:  # The copies, which are usually on different nodes, add up their gradients once.
+                shards.sync_replicas(self.module, number == len(passes))
             outputs = self._forward(rows, width, list(dict.fromkeys([*loss_fn.outputs, *observe])))
             if not picked:
                 (0 * outputs[loss_fn.outputs[0]].sum()).backward()
@@ -154,20 +175,19 @@ class FSDPEngine(Engine):
             )
             loss.backward()
             add_metrics(totals, metrics)
-            for name in observe:
-                observed[name][picked] = outputs[name].detach()
+            _keep(observed, picked, outputs)
         if "kl" in loss_fn.outputs:
             self._reset()
-        return sum_over_ranks(totals), {name: values.cpu() for name, values in observed.items()}
+        return sum_over_ranks(totals if self.reports else {}), _on_host(observed)
 
     @torch.no_grad()
     def optimizer_step(self, lr: float) -> float:
         assert self.optimizer is not None and self.optim is not None, "This engine only infers."
-        gradients = [_local(parameter.grad) for parameter in self._trainable() if parameter.grad is not None]
+        gradients = [shards.local(parameter.grad) for parameter in self._trainable() if parameter.grad is not None]
         # Row by row, then in double: one float32 sum over a whole embedding would depend on how it is sharded.
         squares = torch.cat([torch.linalg.vector_norm(g, dim=-1).flatten() for g in gradients]).double().square().sum()
         dist.all_reduce(squares)
-        norm = math.sqrt(squares.item())
+        norm = math.sqrt(squares.item() / self._replicas)
         if math.isfinite(norm):
             if norm > self.optim.clip_grad:
                 torch._foreach_mul_(gradients, self.optim.clip_grad / (norm + 1e-6))
@@ -215,13 +235,11 @@ class FSDPEngine(Engine):
             release_cached_memory(self.device)
 
     def save(self, path: str) -> None:
-        # Every rank takes part in each gather, but only the first keeps the result.
-        weights = {name: tensor.cpu() for name, tensor in self.named_weights() if dist.get_rank() == 0}
-        if dist.get_rank() == 0:
-            self.model.save_pretrained(Path(path, "huggingface"), state_dict=weights)
+        writes = dist.get_rank() == 0
+        export.save_pretrained(self.model, self.named_weights(), Path(path, "huggingface"), writes=writes)
         if self.lora:
-            trained = {name: tensor.cpu() for name, tensor in self.adapter_weights()}
-            if dist.get_rank() == 0:
+            trained = {name: tensor.cpu() for name, tensor in self.adapter_weights() if writes}
+            if writes:
                 self.lora.save(trained, Path(path, "lora_adapter"))
 
     def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
@@ -230,21 +248,26 @@ class FSDPEngine(Engine):
     def load_state(self, path: str) -> None:
         sharded_state.load(self.model, self.optimizer, path)
 
-    @torch.no_grad()
     def load(self, path: str) -> None:
         if self.lora:
-            source = self.lora.read(Path(path, "lora_adapter"))
+            self._assign(self.lora.read(Path(path, "lora_adapter")))
+            return
+        folder = Path(path, "huggingface").absolute()
+        if not (files := weight_files(str(folder)) if folder.is_dir() else []):
+            raise HybridRLError(f"{folder} holds no weights.")
+        stored = StoredWeights(self.model, files)
+        require_whole(self.model, str(folder), stored.missing, self.module.head)
+        self._read(stored)
+
+
+def _keep(results: dict[str, Any], picked: list[int], outputs: dict[str, Any]) -> None:
+    for name, kept in results.items():
+        if name == ROUTING:
+            for i, routes in zip(picked, outputs[name], strict=False):  # A filler has outputs but no row.
+                kept[i] = routes
         else:
-            saved = replace(self.config, path=str(Path(path, "huggingface")))
-            source = load_model(saved, self.master_dtype, self.module.head).state_dict()
-        for name, weight in distinct_weights(self.model):
-            if self.lora and not weight.requires_grad:
-                continue
-            whole = source[name].to(weight.device)
-            if isinstance(weight, DTensor):
-                whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
-            weight.copy_(whole)
+            kept[picked] = outputs[name][: len(picked)].detach()
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _on_host(results: dict[str, Any]) -> dict[str, Any]:
+    return {name: values if name == ROUTING else values.cpu() for name, values in results.items()}

@@ -1,14 +1,17 @@
 """LoRA adapters, through PEFT."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from hybridrl.config.model import TrainedModelConfig
@@ -18,7 +21,7 @@ _ADAPTER, _PREFIX, _FILE = "default", "base_model.model.", "adapter_model.safete
 
 
 class Lora:
-    """Puts adapters into `model`, in place, and freezes all else but a value head."""
+    """Puts adapters into `model`, in place, and freezes all else but a value head. `initial` has their values."""
 
     def __init__(self, model: Any, config: TrainedModelConfig) -> None:
         peft = import_extra("peft", "lora")
@@ -38,6 +41,8 @@ class Lora:
             self.config.base_model_name_or_path = config.path
             if self.config.use_dora or self.config.lora_bias or self.config.target_parameters:
                 raise ValueError("only plain LoRA on linear layers is supported")
+            if self.config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
+                raise ValueError(f"{self.config.init_lora_weights} rewrites the base weights; convert it to plain LoRA")
             self.config.modules_to_save = None
             self.config.task_type = None
             peft.inject_adapter_in_model(self.config, model)
@@ -56,8 +61,23 @@ class Lora:
         # Or transformers would save the merged weights as if they were an adapter.
         vars(model).pop("peft_config", None)
         model._hf_peft_config_loaded = False
-        if config.lora_adapter_path:
-            model.load_state_dict(self.read(_local_folder(config.lora_adapter_path)), strict=False)
+        self._shapes = {name: model.get_parameter(name).shape for name in self.saved_names}
+        self._start = config.lora_adapter_path
+
+    def initial(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective. Whole tensors, drawn from the first rank's seed, so that the layout does not change them."""
+        if self._start:
+            yield from self.read(_local_folder(self._start))
+            return
+        seed = [torch.initial_seed()]
+        dist.broadcast_object_list(seed)
+        generator = torch.Generator().manual_seed(seed[0])
+        for name, shape in self._shapes.items():
+            if ".lora_A." in name:  # As PEFT draws it.
+                bound = 1 / math.sqrt(shape[1])
+                yield name, torch.empty(shape).uniform_(-bound, bound, generator=generator)
+            elif ".lora_B." in name:
+                yield name, torch.zeros(shape)
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -86,7 +106,7 @@ class Lora:
         if layer is not None and layer.scaling[_ADAPTER]:
             delta = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
             tensor = tensor.add(delta.T if layer.fan_in_fan_out else delta, alpha=layer.scaling[_ADAPTER])
-        return name.replace(".base_layer.", "."), tensor
+        return plain_name(name), tensor
 
     def json(self) -> dict[str, Any]:
         return json.loads(json.dumps(self.config.to_dict(), default=sorted))
@@ -95,13 +115,21 @@ class Lora:
         self.config.save_pretrained(str(folder))
         save_file({name: tensor.contiguous() for name, tensor in trained.items()}, folder / _FILE)
 
-    def read(self, folder: Path) -> dict[str, torch.Tensor]:
+    def read(self, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         if not (folder / _FILE).is_file():
             raise ConfigError(f"{folder} has no {_FILE}; an adapter saved as a pickle is not read.")
-        saved = load_file(folder / _FILE)
-        if odd := saved.keys() ^ set(self.saved_names.values()):
-            raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
-        return {name: saved[key] for name, key in self.saved_names.items()}
+        with safe_open(folder / _FILE, "pt") as saved:
+            if odd := set(saved.keys()) ^ set(self.saved_names.values()):
+                raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
+            for name, key in self.saved_names.items():
+                if tuple(saved.get_slice(key).get_shape()) != self._shapes[name]:
+                    raise ConfigError(f"The adapter in {folder} does not fit the model: {key} has another shape.")
+            for name, key in self.saved_names.items():
+                yield name, saved.get_tensor(key)
+
+
+def plain_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")
 
 
 def _saved_name(name: str) -> str:

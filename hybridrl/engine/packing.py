@@ -1,12 +1,13 @@
 """Sequences as a prefix tree laid out in one stream, and their division into micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from hybridrl.columns import occupied
-from hybridrl.engine.base import MicroBatching
+from hybridrl.engine.base import ROUTING, MicroBatching
 from hybridrl.protocol import DataProto
 
 
@@ -15,11 +16,26 @@ class Row:
     tokens: np.ndarray  # The prompt, then the response.
     prompt_length: int
     scored: np.ndarray  # The positions in the response that need an output.
+    routes: np.ndarray | None = None  # The experts to replay at its first tokens.
 
     @property
     def inputs(self) -> np.ndarray:
         """The model need not read past the token that predicts the last scored one."""
         return self.tokens[: self.prompt_length + (self.scored[-1] if len(self.scored) else 0)]
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """The inputs, with a hash of their routes in the upper half: a token is shared only if it is routed alike."""
+        if self.routes is None or not self.routes.size:
+            return self.inputs
+        routes = self.routes[: len(self.inputs)]
+        codes = (routes.astype(np.int64) + 2 + (np.arange(routes.shape[1])[:, None] << 16)).view(np.uint64)
+        for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
+            codes *= np.uint64(factor)
+            codes ^= codes >> np.uint64(29)
+        keys = self.inputs.astype(np.int64)
+        keys[: len(routes)] |= (codes.sum(axis=(1, 2)) >> np.uint64(33)).view(np.int64) << 32  # In any order.
+        return keys
 
 
 def read_rows(batch: DataProto) -> list[Row]:
@@ -32,8 +48,16 @@ def read_rows(batch: DataProto) -> list[Row]:
     if (bad := (present.sum(axis=1) != lengths) | (starts >= width) | (ends < width)).any():
         raise ValueError(f"Row {bad.argmax()} needs a prompt padded on the left and a response padded on the right.")
     scored = present[:, width:] & (batch["response_mask"].numpy() != 0 if "response_mask" in batch else True)
+    routes = batch[ROUTING] if ROUTING in batch else [None] * len(starts)
+    if any(each is not None and np.ndim(each) != 3 for each in routes):
+        raise ValueError(f"Each row of {ROUTING} must be an array of shape (tokens, layers, experts per token).")
     return [
-        Row(np.concatenate([prompts[i, start:], responses[i, : end - width]]), width - start, scored[i].nonzero()[0])
+        Row(
+            np.concatenate([prompts[i, start:], responses[i, : end - width]]),
+            width - start,
+            scored[i].nonzero()[0],
+            routes[i],
+        )
         for i, (start, end) in enumerate(zip(starts, ends, strict=True))
     ]
 
@@ -64,11 +88,16 @@ def pack(sequences: Sequence[np.ndarray], share: bool = True) -> Stream:
     return Stream(tokens, positions, ends, paths)
 
 
+def pack_rows(rows: Sequence[Row], share: bool) -> Stream:
+    stream = pack([row.keys if share else row.inputs for row in rows], share)
+    return replace(stream, tokens=stream.tokens & 0xFFFFFFFF)
+
+
 def _tree_order(sequences: Sequence[np.ndarray], share: bool) -> tuple[list[int], list[int]]:
     """Sorted, a sequence shares its longest prefix with the one before it. Returns that order and those lengths."""
     if not share:
         return list(range(len(sequences))), [0] * len(sequences)
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [0] * len(order)
     for k in range(1, len(order)):
         a, b = sequences[order[k - 1]], sequences[order[k]]
@@ -80,7 +109,7 @@ def _tree_order(sequences: Sequence[np.ndarray], share: bool) -> tuple[list[int]
 
 def plan_micro_batches(rows: Sequence[Row], limit: MicroBatching, *, packed: bool, share: bool) -> list[list[int]]:
     """Row numbers for each micro-batch. A sequence longer than the token budget goes alone."""
-    inputs = [row.inputs for row in rows]
+    inputs = [row.keys if packed and share else row.inputs for row in rows]
     order, shared = _tree_order(inputs, packed and share)
     if limit.rows is not None:
         return [order[start : start + limit.rows] for start in range(0, len(order), limit.rows)]

@@ -1,10 +1,53 @@
-"""Giving a sharded model its weights, each rank only its own rows of them."""
+"""Sharding a model with FSDP2, and giving each rank only its own rows of the weights."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+
+from hybridrl.config.model import FSDPConfig
+from hybridrl.engine.layout import shard_mesh
+
+
+def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """`model` is the Hugging Face model within `root`. Each of its blocks is gathered by itself."""
+    options: dict[str, Any] = {
+        "mesh": shard_mesh(fsdp, device),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+    }
+    blocks = set(model._no_split_modules or ())
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in blocks:
+            fully_shard(module, reshard_after_forward=fsdp.reshard_after_forward, **options)
+    fully_shard(root, **options)  # Embeddings and output layer, which may be tied, share this group.
+    # Where experts are modules of their own, a rank whose tokens miss one must still join in summing its gradient.
+    sparse = any(isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict) for m in model.modules())
+    for sharded in _sharded(root):
+        # Losses are already normalised by the whole mini-batch, so gradients are summed, not averaged.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        if sparse:
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def _sharded(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+
+def reset(root: nn.Module) -> None:
+    """Free gathered weights and forget the pass, which no backward pass will finish."""
+    if isinstance(root, FSDPModule):
+        root.reset_iter_state()
+    for sharded in _sharded(root):
+        sharded.reshard()
+
+
+def sync_replicas(root: nn.Module, wanted: bool) -> None:
+    if isinstance(root, FSDPModule):
+        root.set_requires_all_reduce(wanted)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

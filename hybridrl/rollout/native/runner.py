@@ -9,7 +9,7 @@ import torch
 
 from hybridrl.engine import attention
 from hybridrl.engine.packing import pack
-from hybridrl.engine.token_model import disagreement, probe_rows
+from hybridrl.engine.probe import disagreement, probe_rows
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.native.cache import KVCache, Shape
 from hybridrl.rollout.native.decoder import FAMILIES, FusedDecoder
@@ -26,6 +26,9 @@ class Runner(Protocol):
 
     def prefill(self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape) -> torch.Tensor:
         """Admit `sizes[i]` sequences after `prompts[i]`. Returns the logits that follow each prompt."""
+
+    def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Where each prompt lies among the tokens that `prefill` runs."""
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
         """Feed each sequence a token. Returns the logits that follow."""
@@ -50,6 +53,9 @@ class SharedPromptRunner:
         logits = self.forward(tensor(stream.tokens), tensor(stream.positions), attend, tensor(last))
         self.bytes_per_token = sum(x[0, :, 0].nbytes for pair in self.cache.prompts.layers.values() for x in pair)
         return logits
+
+    def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return pack(prompts).paths
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
         return self.forward(self.cache.tensor(np.array(tokens)), *self.cache.advance(), None)
@@ -83,6 +89,10 @@ class ModelCacheRunner:
             self.groups.append((output.cache, size))
             logits.append(output.logits[0, -1].clone())
         return torch.stack(logits)
+
+    def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        ends = np.cumsum([len(prompt) for prompt in prompts])
+        return np.split(np.arange(ends[-1]), ends[:-1])
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
         parts = self._tensor(tokens)[:, None].split([size for _, size in self.groups])

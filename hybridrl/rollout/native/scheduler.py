@@ -18,6 +18,14 @@ class Job:
     result: GenerationResult = field(default_factory=GenerationResult)
     done: Future[GenerationResult] = field(default_factory=Future)
     group: "Group | None" = None
+    routes: list[np.ndarray] = field(
+        default_factory=list
+    )  # The experts of the prompt, then of one token after another.
+
+    def finish(self) -> None:
+        if self.routes:
+            self.result.routed_experts = np.concatenate(self.routes)
+        self.done.set_result(self.result)
 
 
 @dataclass(eq=False)

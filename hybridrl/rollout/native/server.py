@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, empty_model
+from hybridrl.engine.routing import Routers
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, weight_checksum
 from hybridrl.rollout.native.runner import Runner, choose_runner
@@ -42,6 +43,7 @@ class NativeRollout(Rollout):
         self.model = empty_model(model, self.dtype, device)
         self.vocab_size = min(len(tokenizer), self.model.get_input_embeddings().weight.shape[0])
         self.runner: Runner | None = None
+        self._routers = Routers(self.model)
         self._weights = dict(distinct_weights(self.model))
         self.weight_dtypes = {name: weight.dtype for name, weight in self._weights.items()}
         self._weight_bytes = sum(weight.nbytes for weight in self._weights.values())
@@ -57,6 +59,8 @@ class NativeRollout(Rollout):
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
         if any(not len(r.prompt_ids) or r.params.max_new_tokens < 1 for r in requests):
             raise ValueError("A request needs a prompt and room for at least one new token.")
+        if any(request.with_routing for request in requests):
+            self._routers.require()
         jobs = [Job(request) for request in requests]
         for job in jobs:
             job.done.set_running_or_notify_cancel()
@@ -102,14 +106,24 @@ class NativeRollout(Rollout):
         scheduler, runner = self._scheduler, self.runner
         if runner is None or self.version is None:
             raise HybridRLError("The rollout has no whole set of weights: an update never reached it.")
-        if groups := scheduler.admit(self._cache_bytes() // runner.bytes_per_token):
-            sizes = [len(group.jobs) for group in groups]
-            jobs = scheduler.running[-sum(sizes) :]
-            logits = runner.prefill([group.context for group in groups], sizes, scheduler.shape)
-            logits = logits[np.repeat(np.arange(len(groups)), sizes)]
-        else:
-            jobs = scheduler.running
-            logits = runner.decode([job.result.token_ids[-1] for job in jobs])
+        groups = scheduler.admit(self._cache_bytes() // runner.bytes_per_token)
+        contexts, sizes = [group.context for group in groups], [len(group.jobs) for group in groups]
+        jobs = scheduler.running[-sum(sizes) :] if groups else scheduler.running
+        with self._routers.recording() if any(job.request.with_routing for job in jobs) else nullcontext() as choice:
+            if groups:
+                logits = runner.prefill(contexts, sizes, scheduler.shape)[np.repeat(np.arange(len(groups)), sizes)]
+            else:
+                logits = runner.decode([job.result.token_ids[-1] for job in jobs])
+        if choice:
+            experts = choice().experts.short().cpu().numpy()
+            if groups:
+                shared = [experts[path] for path in runner.paths(contexts)]
+                own = [routes for routes, size in zip(shared, sizes, strict=True) for _ in range(size)]
+            else:
+                own = list(experts[:, None])
+            for job, routes in zip(jobs, own, strict=True):
+                if job.request.with_routing:  # A job that is read again keeps the experts that drew its tokens.
+                    job.routes.append(routes[-1:].copy() if job.routes else routes)
         draws = uniform([job.request.seed for job in jobs], [len(job.result.token_ids) for job in jobs])
         tokens, log_probs = sample(logits[:, : self.vocab_size], [job.request.params for job in jobs], draws)
         for job, token, log_prob in zip(jobs, tokens, log_probs, strict=True):
@@ -139,7 +153,7 @@ class NativeRollout(Rollout):
             self.runner.clear()
         self._scheduler.running = [running[i] for i in self.runner.keep(alive)] if alive.any() else []
         for i in np.flatnonzero(~alive):
-            running[i].done.set_result(running[i].result)
+            running[i].finish()
 
     def _cache_bytes(self) -> int:
         if self.config.kv_cache_mb is not None or self.device.type == "cpu":
@@ -162,7 +176,7 @@ class NativeRollout(Rollout):
             self._scheduler.waiting = deque(grouped(job for job in queued if job.result.finish_reason is None))
             for job in queued:
                 if job.result.finish_reason:
-                    job.done.set_result(job.result)
+                    job.finish()
 
     def pause(self) -> None:
         with self._between_steps():

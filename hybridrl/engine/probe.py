@@ -1,0 +1,96 @@
+"""Trying each shortcut against the model's plain forward pass, at start-up."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hybridrl.config.model import ModelConfig
+from hybridrl.engine import attention, kernels
+from hybridrl.engine.packing import Row
+from hybridrl.engine.routing import Choice
+from hybridrl.engine.token_model import TokenModel
+
+
+def choose_route(
+    module: TokenModel, config: ModelConfig, device: torch.device, dtype: torch.dtype, reset: Callable[[], None]
+) -> dict[str, str]:
+    """Turn on each shortcut that is asked for and gives the plain forward's result. Returns why the others are off."""
+    rows = probe_rows(module.logit_map.vocab_size)
+
+    @torch.no_grad()
+    def run(rows: list[Row] = rows) -> torch.Tensor:
+        try:
+            if module.head == "tokens":
+                return module(rows, 8, ["log_probs"])["log_probs"] * min(1.0, module.logit_map.temperature)
+            if module.is_encoder:
+                return module(rows, 8, ["values"])["values"]
+            # A new value head is 0 whatever the states are, so compare the states.
+            states = module(rows, 8, ["readout"])["readout"].states.float()
+            return states / states.square().mean().sqrt()
+        finally:
+            reset()
+
+    def attempt(switch_on: Callable[[], object], switch_off: Callable[[], object]) -> str | None:
+        def switched() -> torch.Tensor:
+            switch_on()
+            return run()
+
+        if reason := disagreement(switched, plain, dtype):
+            switch_off()
+        return reason
+
+    def replayed(experts: torch.Tensor) -> Choice:
+        with module.routers.recording() as choice:
+            run([replace(rows[0], routes=experts.numpy())])
+        return choice()
+
+    chunked, packed = config.use_fused_kernels and module.head == "tokens", config.use_remove_padding
+    flash = config.attention if kernels.is_flash(config.attention) else None
+    packed &= not module.is_encoder
+    plain = run() if chunked or packed or flash or config.use_liger else torch.empty(0)
+    reasons: dict[str, str | None] = {}
+    if chunked:
+        reasons["use_fused_kernels"] = attempt(
+            lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
+        )
+    if packed:
+        reasons["use_remove_padding"] = attention.obstacle(module.model) or attempt(
+            lambda: module.set_attention(packed=True), lambda: module.set_attention(packed=False)
+        )
+    if flash:
+        reasons["attn_implementation"] = kernels.obstacle(flash, device, dtype) or attempt(
+            lambda: module.set_attention(module.packed, flash), lambda: module.set_attention(module.packed)
+        )
+    if config.use_liger:
+        undo: list[Callable[[], None]] = []
+        reasons["use_liger"] = kernels.obstacle(kernels.LIGER, device, dtype) or attempt(
+            lambda: undo.append(kernels.apply_liger(module.model)), lambda: undo and undo[0]()
+        )
+    if not module.routers.obstacle:
+        module.routers.probe(replayed, len(rows[0].inputs))
+        module.routers.replay(None)
+    return {key: reason for key, reason in reasons.items() if reason}
+
+
+def probe_rows(vocab_size: int) -> list[Row]:
+    """Two prompts with two responses each: enough to show a leak between siblings, or a wrong position."""
+    random = np.random.default_rng(0)
+    prompts = [random.integers(vocab_size, size=length) for length in (7, 4)]
+    return [
+        Row(np.concatenate([prompt, random.integers(vocab_size, size=8)]), len(prompt), np.arange(8))
+        for prompt in prompts
+        for _ in range(2)
+    ]
+
+
+def disagreement(run: Callable[[], torch.Tensor], plain: torch.Tensor, dtype: torch.dtype) -> str | None:
+    """How a shortcut fails to give the plain outputs, if it does."""
+    try:
+        gap = (run() - plain).abs().mean().item()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Whatever a model does with inputs that it was not written for.
+        return f"it fails ({type(error).__name__}: {error})"
+    return None if gap <= (1e-3 if dtype == torch.float32 else 0.15) else f"its outputs differ by {gap:.2g}"
