@@ -94,7 +94,8 @@ class ServerProcess:
         with contextlib.suppress(OSError), self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))
             lines = [line[:400] for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-            errors = [line for line in lines[:-_TAIL_LINES] if re.search(r"\b\w+(Error|Exception): ", line)]
+            earlier = [line for line in lines[:-_TAIL_LINES] if "WARNING" not in line]
+            errors = [line for line in earlier if re.search(r"\b\w+(Error|Exception): ", line)]
             return "\n".join(["", "The end of its output:", *errors[:1], *lines[-_TAIL_LINES:]]) if lines else ""
         return ""
 

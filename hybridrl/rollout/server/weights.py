@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.engine.export import checkpoint_names
-from hybridrl.engine.hf_model import load_model_config
+from hybridrl.engine.hf_model import distinct_weights, empty_model, load_model_config
 from hybridrl.transport.buckets import Weights
 from hybridrl.transport.files import write_files
 
@@ -23,6 +23,11 @@ _QUANTIZED = re.compile(r".*\blayers\.\d+\..*(_proj|_proj_with_mqa|\.w[123])\.we
 class ServedModel:
     def __init__(self, model: ModelConfig, rollout: RolloutConfig, dtype: torch.dtype) -> None:
         self._config, self._rollout, self._dtype = load_model_config(model), rollout, dtype
+        self._unquantized: list[str] = []  # An engine expects FP8 for every matrix that is not listed.
+        if rollout.quantization:
+            shapes = checkpoint_names(self._config, distinct_weights(empty_model(model, dtype, torch.device("meta"))))
+            names = [name for name, tensor in shapes if tensor.ndim == 2 and not _QUANTIZED.fullmatch(name)]
+            self._unquantized = [name.removesuffix(".weight") for name in names]
 
     def write_config(self, folder: Path) -> None:
         config = copy.deepcopy(self._config)
@@ -33,6 +38,7 @@ class ServedModel:
                 "fmt": "e4m3",
                 "activation_scheme": "dynamic",
                 "weight_block_size": [_BLOCK, _BLOCK],
+                "modules_to_not_convert": self._unquantized,
             }
         config.save_pretrained(folder)
 
