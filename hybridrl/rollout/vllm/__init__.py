@@ -1,0 +1,1 @@
+"""vLLM as a rollout back end."""

@@ -1,0 +1,182 @@
+"""vLLM's HTTP routes."""
+
+import asyncio
+import base64
+import io
+import json
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from hybridrl.errors import ConfigError, HybridRLError
+from hybridrl.rollout.base import GenerationRequest, GenerationResult, SamplingParams
+from hybridrl.rollout.server.adapter import EngineAdapter, Http, ServerSpec
+from hybridrl.rollout.vllm import launch
+
+_NOT_FINITE = -9999.0  # What vLLM sends for a log-prob that JSON cannot hold.
+_MOST_BIASES = 1024  # In one request.
+_EXTENSION_HINT = f"Start it with --worker-extension-cls {launch.EXTENSION}."
+
+
+class VLLMAdapter(EngineAdapter):
+    name = "vllm"
+    versions = ">=0.33,<0.36"
+
+    def __init__(self, spec: ServerSpec, http: Http) -> None:
+        super().__init__(spec, http)
+        self.has_receiver = True
+        self._launched = False
+        self._sleeps = spec.sleeps
+        self._expert_layers: list[int] = []
+        self._padding_bias: dict[int, float] = {}  # Keeps a server without our extension off the padded rows.
+
+    def launch(self, port: int) -> tuple[list[str], dict[str, str]]:
+        self._launched = True
+        return launch.arguments(self.spec, port), launch.environment(self.spec)
+
+    async def ping(self) -> None:
+        await self.http.get("/health")
+
+    async def version(self) -> str:
+        return (await self.http.get("/version"))["version"]
+
+    async def connect(self) -> int:
+        size = self.spec.config.tensor_model_parallel_size if self._launched else await self._inspect()
+        if self.has_receiver:
+            self._expert_layers = (await self._call_workers("prepare", self.spec.vocab_size))[0]["expert_layers"]
+        config = self.spec.config
+        for sampling in (config, config.val_kwargs) if config.val_kwargs.do_sample else (config,):
+            self._check(SamplingParams(1, sampling.temperature, sampling.top_k, sampling.top_p))
+        return size
+
+    async def _inspect(self) -> int:
+        """Learn what a server that the user runs can do, and refuse it if that is too little."""
+        try:
+            info = await self.http.get("/server_info?config_format=json")
+        except HybridRLError as error:
+            raise HybridRLError(f"{error} The vLLM server must run with VLLM_SERVER_DEV_MODE=1.") from error
+        spec, config = self.spec, info["vllm_config"]
+        model, parallel, lora = config["model_config"], config["parallel_config"], config["lora_config"]
+        self.has_receiver = parallel["worker_extension_cls"] == launch.EXTENSION
+        self._sleeps = spec.sleeps and model["enable_sleep_mode"]
+        dtype = str(spec.dtype).removeprefix("torch.")
+        needs = {
+            "--logprobs-mode processed_logprobs": model["logprobs_mode"] == "processed_logprobs",
+            f"--dtype {dtype}": model["dtype"] == str(spec.dtype),
+            f"--max-model-len {spec.max_length} or more": model["max_model_len"] >= spec.max_length,
+            f"a model whose quantization is {spec.config.quantization or 'none'}": (
+                model["quantization"] == spec.config.quantization
+            ),
+            "neither pipeline nor data parallelism": (
+                parallel["pipeline_parallel_size"] == parallel["data_parallel_size"] == 1
+            ),
+            "no speculative decoding, watermark, logits processor or KV connector": not (
+                model["logits_processors"]
+                or any(config[f"{part}_config"] for part in ("speculative", "watermark", "kv_transfer"))
+            ),
+        }
+        if spec.lora_rank:
+            needs[f"--enable-lora and --max-lora-rank {spec.lora_rank} or more"] = (
+                lora and lora["max_lora_rank"] >= spec.lora_rank
+            )
+            needs["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] = info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+        if spec.with_routing:
+            needs["--enable-return-routed-experts"] = config["aux_output_config"]["enable_return_routed_experts"]
+        if not self.has_receiver:
+            needs["a --load-format other than dummy"] = config["load_config"]["load_format"] != "dummy"
+            padding = range(spec.vocab_size, spec.padded_vocab_size)
+            self._padding_bias = dict.fromkeys(padding, -1e4)
+            needs[f"--worker-extension-cls {launch.EXTENSION}"] = not spec.with_routing and len(padding) <= _MOST_BIASES
+        if unmet := [need for need, met in needs.items() if not met]:
+            raise ConfigError(f"The vLLM server at actor_rollout_ref.rollout.urls needs {'; '.join(unmet)}.")
+        await self.abort(["none"])  # Without --enable-scale-out, the answer asks for it.
+        return parallel["tensor_parallel_size"]
+
+    def _check(self, params: SamplingParams) -> None:
+        if params.temperature and not 0.01 <= params.temperature <= 2:  # It would quietly raise a lower one.
+            raise ConfigError(f"vLLM takes a temperature of 0, or from 0.01 to 2, and not {params.temperature}.")
+        if not self.has_receiver and params.temperature and (params.top_k > 0 or params.top_p < 1):
+            raise ConfigError(
+                f"With top_k or top_p, this vLLM server's log-probs are not the policy's. {_EXTENSION_HINT}"
+            )
+
+    async def complete(self, request: GenerationRequest, adapter: str | None) -> GenerationResult:
+        params = request.params
+        self._check(params)
+        body = {
+            "token_ids": [int(token) for token in request.prompt_ids],
+            "model": adapter,
+            "sampling_params": {
+                "max_tokens": params.max_new_tokens,
+                "temperature": params.temperature,
+                "top_k": params.top_k,
+                "top_p": params.top_p,
+                "seed": int(request.seed),
+                "logprobs": 0,
+                "logit_bias": self._padding_bias or None,
+                "ignore_eos": True,
+                "stop_token_ids": list(params.stop_token_ids),
+                "stop": list(params.stop),
+                "detokenize": bool(params.stop),
+                "skip_special_tokens": False,
+                "spaces_between_special_tokens": False,
+            },
+        }
+        if request.request_id:
+            body["request_id"] = request.request_id
+        choice = (await self.http.post("/inference/v1/generate", body))["choices"][0]
+        log_probs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        result = GenerationResult(
+            token_ids=choice["token_ids"],
+            log_probs=[math.nan if value <= _NOT_FINITE else value for value in log_probs],
+            finish_reason=choice["finish_reason"],
+        )
+        if request.with_routing and choice["routed_experts"]:
+            experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
+            result.routed_experts = experts[:, self._expert_layers].astype(np.int16)  # It lists dense layers too.
+        return result
+
+    async def abort(self, request_ids: Collection[str]) -> None:
+        ids = [f"generate-tokens-{request_id}" for request_id in request_ids]
+        await self.http.post("/inference/v1/abort_requests", {"request_ids": ids})
+
+    async def receive(self, order: dict[str, Any]) -> list[dict[str, Any]]:
+        if self.has_receiver:
+            return await self._call_workers("receive", order)
+        call = {"method": "reload_weights", "kwargs": {"weights_path": order["folder"]}}
+        await self.http.post("/collective_rpc", call)
+        return []
+
+    async def _call_workers(self, method: str, argument: Any) -> list[dict[str, Any]]:
+        call = {"method": f"hybridrl_{method}", "args": [json.dumps(argument)]}
+        answers = (await self.http.post("/collective_rpc", call))["results"]
+        if errors := [f"Worker {rank}: {answer['error']}" for rank, answer in enumerate(answers) if "error" in answer]:
+            raise HybridRLError("vLLM failed. " + "\n".join(errors))
+        return [json.loads(answer["result"]) for answer in answers]
+
+    async def load_adapter(self, name: str, folder: str, previous: str | None) -> None:
+        if previous is not None:
+            await self.http.post("/v1/unload_lora_adapter", {"lora_name": previous})
+        # In place, since an earlier run may have left this name on a server that the user runs.
+        await self.http.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
+
+    async def drop_cache(self) -> None:
+        for _ in range(50):  # A request that has just been answered may hold its blocks for another step.
+            if (await self.http.post("/reset_prefix_cache"))["success"]:
+                return
+            await asyncio.sleep(0.1)
+        raise HybridRLError("vLLM could not drop its prefix cache, since it is still running requests.")
+
+    async def sleep(self, keep_weights: bool) -> None:
+        if self._sleeps:
+            await self.http.post(f"/sleep?level={1 if keep_weights else 2}")
+
+    async def wake_weights(self) -> None:
+        if self._sleeps:
+            await self.http.post("/wake_up?tags=weights")
+
+    async def wake_cache(self) -> None:
+        if self._sleeps:
+            await self.http.post("/wake_up?tags=kv_cache")

@@ -1,0 +1,23 @@
+"""Real vLLM on CPU. The variables that are set here reach the engine's processes, and load the shim there."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shim():
+    search_path = [str(Path(__file__).parent / "shim"), os.environ.get("PYTHONPATH")]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        # The rest only shorten the start. vLLM takes 15 s to inspect an architecture that is not in its cache.
+        "VLLM_CACHE_ROOT": str(Path(sys.prefix, "vllm-cache")),
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+        "TORCH_COMPILE_DISABLE": "1",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
