@@ -9,13 +9,16 @@ from torch import Tensor
 
 from hybridrl.algorithms.groups import Groups, Index
 from hybridrl.algorithms.masked import clean, masked_whiten
-from hybridrl.algorithms.registries import get_adv_estimator_fn, named_parameters, register_adv_est, takes_any_keyword
+from hybridrl.algorithms.registries import get_adv_estimator_fn, register_adv_est
 from hybridrl.errors import ConfigError, HybridRLError
+from hybridrl.registry import named_parameters, takes_any_keyword
 
 if TYPE_CHECKING:
     from hybridrl.algorithms.config import AlgoConfig
 
 Estimate = tuple[Tensor, Tensor]
+
+_GAE_ROWS = 512  # At a time: enough to fill each step of the scan, and few enough that its temporaries stay small.
 
 
 def estimator_inputs(config: AlgoConfig) -> set[str]:
@@ -79,12 +82,19 @@ def _discounted_sums(values: Tensor, mask: Tensor, discount: float) -> Tensor:
 @register_adv_est("gae")
 def gae(token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float) -> Estimate:
     """Generalised advantage estimation, whitened over the batch."""
+    blocks = zip(*(tensor.split(_GAE_ROWS) for tensor in (token_level_rewards, values, response_mask)), strict=True)
+    advantages, returns = map(torch.cat, zip(*(_gae(*block, gamma, lam) for block in blocks), strict=True))
+    return masked_whiten(advantages, response_mask), returns
+
+
+def _gae(token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float) -> Estimate:
+    response_mask = response_mask.bool()
     values = clean(values, response_mask)
     # With no discount left, a masked position holds the value of the next token that the policy wrote.
     upcoming = _discounted_sums(values, response_mask, 0.0)
     next_values = torch.nn.functional.pad(upcoming, (0, 1))[:, 1:]
     advantages = _discounted_sums(token_level_rewards + gamma * next_values - values, response_mask, gamma * lam)
-    return masked_whiten(advantages, response_mask), clean(advantages + values, response_mask)
+    return advantages, clean(advantages + values, response_mask)
 
 
 def _divides_by_std(choice: bool | None, config: AlgoConfig | None) -> bool:

@@ -15,13 +15,12 @@ from hybridrl.algorithms.registries import (
     KL_ESTIMATORS,
     POLICY_LOSSES,
     SAMPLING_STRATEGIES,
-    named_parameters,
-    takes_any_keyword,
 )
 from hybridrl.algorithms.rollout_correction import rejection_rules, weight_bounds
 from hybridrl.algorithms.sampling import strategy_name
 from hybridrl.errors import ConfigError, did_you_mean
 from hybridrl.options import Section, option, section
+from hybridrl.registry import named_parameters, takes_any_keyword
 
 _ACTOR = "actor_rollout_ref.actor"
 

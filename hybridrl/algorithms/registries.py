@@ -1,6 +1,5 @@
 """The names by which a config picks the parts of an algorithm."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -65,13 +64,3 @@ def register_policy_loss(name: str, *, skips_zero_advantage: bool = False) -> Ca
 
 def get_policy_loss_fn(name: str) -> Callable[..., Any]:
     return POLICY_LOSSES.get(name)
-
-
-def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters that `function` names: all but `*args` and `**kwargs`."""
-    parameters = inspect.signature(function).parameters
-    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-
-
-def takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())

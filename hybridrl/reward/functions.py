@@ -1,12 +1,11 @@
 """Reward functions by data source, and how one is called."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from hybridrl.errors import did_you_mean
-from hybridrl.registry import Registry
+from hybridrl.registry import Registry, named_parameters, takes_any_keyword
 from hybridrl.reward import gsm8k, quickstart
 from hybridrl.reward.scores import RewardError
 
@@ -25,6 +24,11 @@ def register_reward_function(name: str) -> Callable[[F], F]:
 
 
 def function_for(data_source: str) -> RewardFunction:
+    if data_source not in REWARD_FUNCTIONS and (reason := REWARD_FUNCTIONS.lost.get(data_source.lower())):
+        raise RewardError(
+            f"The reward function registered as {data_source!r} cannot be sent to a scoring process ({reason}). "
+            "Put it in a file, and set custom_reward_function.path."
+        )
     if data_source not in REWARD_FUNCTIONS:
         known = REWARD_FUNCTIONS.list_available()
         raise RewardError(
@@ -58,7 +62,6 @@ def accepted(function: RewardFunction, names: Iterable[str]) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def _keywords(function: RewardFunction) -> frozenset[str] | None:
     """None stands for any keyword."""
-    parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+    if takes_any_keyword(function):
         return None
-    return frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return frozenset(name for name, p in named_parameters(function).items() if p.kind is not p.POSITIONAL_ONLY)

@@ -4,15 +4,12 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
-import pickle
 import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-import cloudpickle
 
 from hybridrl.errors import did_you_mean
 from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
@@ -33,18 +30,11 @@ class ScorerSpec:
     kwargs: dict[str, Any]
     sources: list[str]
     registered: dict[str, bytes | str]
-    """The driver's registry: each function's pickle, or why it has none."""
 
     @classmethod
     def capture(cls, config: "CustomRewardConfig", sources: set[str]) -> "ScorerSpec":
-        registered: dict[str, bytes | str] = {}
-        for name in REWARD_FUNCTIONS.list_available():
-            try:
-                registered[name] = cloudpickle.dumps(REWARD_FUNCTIONS.get(name))
-            except Exception as error:
-                registered[name] = f"{type(error).__name__}: {error}"
         path = os.path.abspath(os.path.expanduser(config.path)) if config.path else None
-        return cls(path, config.name, dict(config.reward_kwargs), sorted(sources), registered)
+        return cls(path, config.name, dict(config.reward_kwargs), sorted(sources), REWARD_FUNCTIONS.export())
 
 
 class Scorer:
@@ -52,7 +42,10 @@ class Scorer:
 
     def __init__(self, spec: ScorerSpec) -> None:
         custom = _load_function(Path(spec.path), spec.name) if spec.path else None
-        _restore_registry(spec)
+        REWARD_FUNCTIONS.restore(spec.registered, replace=True)
+        for source in spec.sources:
+            if source.lower() in REWARD_FUNCTIONS.lost:  # Raise now, since a custom function may hand over to it.
+                function_for(source)
         functions = {spec.name: custom} if custom else {source: function_for(source) for source in spec.sources}
         _check_signatures(functions, spec.kwargs)
         self.is_async = any(inspect.iscoroutinefunction(function) for function in functions.values())
@@ -106,27 +99,6 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
-
-
-def _restore_registry(spec: ScorerSpec) -> None:
-    needed = {source.lower() for source in spec.sources}
-    functions = {}
-    for name, pickled in spec.registered.items():
-        try:
-            if isinstance(pickled, str):
-                raise RewardError(pickled)
-            functions[name] = pickle.loads(pickled)
-        except Exception as error:
-            if name in needed:
-                raise RewardError(
-                    f"The reward function registered as {name!r} cannot be sent to a scoring process ({error}). "
-                    "Put it in a file, and set custom_reward_function.path."
-                ) from error
-    # Only now: unpickling imports modules, which may register these names themselves.
-    for name, function in functions.items():
-        if name in REWARD_FUNCTIONS:
-            REWARD_FUNCTIONS.unregister(name)
-        REWARD_FUNCTIONS.register(name, function)
 
 
 def _check_signatures(functions: dict[str, RewardFunction], kwargs: dict[str, Any]) -> None:
