@@ -39,6 +39,11 @@ def check(config: Config) -> None:
         config.notices.append("Only the reward model scores. To add the reward functions, set reward.rule_weight.")
     if trainer.val_only and not config.data.val_files:
         raise ConfigError("trainer.val_only needs data.val_files.")
+    trainer.check(validates=bool(config.data.val_files))
+    roles.actor.checkpoint.check("actor_rollout_ref.actor.checkpoint")
+    config.critic.checkpoint.check("critic.checkpoint")
+    if "://" in trainer.default_local_dir:
+        raise ConfigError("trainer.default_local_dir is a local folder. Give the URL in trainer.default_hdfs_dir.")
 
     for name, update in {"actor_rollout_ref.actor": roles.actor, **trained_roles(config)}.items():
         _check_update(name, update, config.data.train_batch_size)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridrl.algorithms import ActorLossConfig, AlgoConfig, CriticLossConfig, estimator_inputs
+from hybridrl.config.checkpoint import CheckpointsConfig, RoleCheckpointConfig
 from hybridrl.config.data import DataConfig
 from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import (
@@ -35,6 +36,7 @@ class RouterReplayConfig(Section):
 class ActorConfig(ActorLossConfig, UpdateConfig):
     fsdp_config: FSDPConfig = section(FSDPConfig)
     router_replay: RouterReplayConfig = section(RouterReplayConfig)
+    checkpoint: RoleCheckpointConfig = section(RoleCheckpointConfig)
     skip_zero_advantage: bool = option(True, "Leave out sequences without advantage, if no loss term needs them.")
     skip_old_log_prob: bool = option(
         True, "Take old log-probs from the update itself where its weights are the old ones."
@@ -67,6 +69,7 @@ class ActorRolloutRefConfig(Section):
 @dataclass
 class CriticConfig(CriticLossConfig, TrainedRoleConfig):
     enable: bool | None = option(None, "Train a critic; unset, if the advantage estimator reads values.")
+    checkpoint: RoleCheckpointConfig = section(RoleCheckpointConfig)
 
 
 @dataclass
@@ -109,15 +112,10 @@ class RewardsConfig(RewardConfig):
 
 
 @dataclass
-class TrainerConfig(Section):
+class TrainerConfig(CheckpointsConfig):
     project_name: str = option("hybridrl", "Part of the run folder's default name.")
     experiment_name: str = option("run", "Part of the run folder's default name.")
     default_local_dir: str = option("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.")
-    resume_mode: str = option(
-        "auto",
-        "If the run folder holds a checkpoint: `auto` refuses to write over it, `disable` starts afresh there.",
-        choices=("auto", "disable"),
-    )
     total_epochs: int = option(
         30, "Passes over the training prompts, counted as if each step generated one batch.", at_least=1
     )
@@ -196,6 +194,8 @@ PLACED_DEFAULTS: dict[str, Any] = {
             "use_dynamic_bsz",
             "ppo_micro_batch_size_per_gpu",
             "ppo_max_token_len_per_gpu",
+            "checkpoint.save_contents",
+            "checkpoint.async_save",
         )
     },
     "critic.strategy": f"${{{_ACTOR}.strategy}}",

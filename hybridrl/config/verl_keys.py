@@ -71,7 +71,12 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
     r"trainer\.max_staleness": Refused("training is synchronous", lambda value: value == 0),
     rf"{_ARR}\.rollout\.mode": Ignored("the rollout is always an asynchronous server"),
     rf"{_ARR}\.rollout\.dtype|.+\.model_dtype": Refused(f"{_ARR}.model.compute_dtype sets every precision"),
-    r"trainer\.max_(actor|critic)_ckpt_to_keep": Ignored("every checkpoint is kept"),
+    r"trainer\.max_critic_ckpt_to_keep": Ignored("checkpoints are kept whole, by trainer.max_actor_ckpt_to_keep"),
+    r"trainer\.del_local_ckpt_after_load": Ignored("only trainer.max_actor_ckpt_to_keep removes checkpoints"),
+    r".+\.checkpoint\.load_contents": Refused(
+        "a resume loads everything. To take the weights alone, give them as the model's path",
+        lambda value: all(part in str(value) for part in ("model", "optimizer", "extra")),
+    ),
     r".+\.(ppo|log_prob)_micro_batch_size": Refused("give the size for one worker, in the key that ends in _per_gpu"),
 }
 

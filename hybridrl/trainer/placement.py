@@ -59,6 +59,8 @@ class Placement:
         self._shared_shape = [trainer.n_gpus_per_node] * trainer.nnodes
         self.workers = sum(self._shared_shape)
         self.shared_pool: Any = None
+        self.groups: list[WorkerGroup] = []
+        self._pools: list[Any] = []
 
     def group(
         self, worker_cls: type[Worker], *args: Any, own: PlacementConfig | None = None, **kwargs: Any
@@ -68,11 +70,20 @@ class Placement:
             pool = self._pool([own.n_gpus_per_node] * own.nnodes)
         else:
             pool = self.shared_pool = self.shared_pool or self._pool(self._shared_shape)
-        return (InlineWorkerGroup if self._inline else RayWorkerGroup)(pool, worker_cls, *args, **kwargs)
+        self._pools.append(pool)
+        self.groups.append((InlineWorkerGroup if self._inline else RayWorkerGroup)(pool, worker_cls, *args, **kwargs))
+        return self.groups[-1]
 
     def clients(self, count: int, worker_cls: type[Worker], *args: Any) -> WorkerGroup:
         """Workers that only talk to servers, and so live in the driver."""
-        return InlineWorkerGroup(self._stack.enter_context(InlineResourcePool(count)), worker_cls, *args)
+        self._pools.append(self._stack.enter_context(InlineResourcePool(count)))
+        return InlineWorkerGroup(self._pools[-1], worker_cls, *args)
+
+    def release(self) -> None:
+        """End every worker. Ray stays, for the groups that are made next."""
+        self.shared_pool, self.groups = None, []
+        while self._pools:
+            self._pools.pop().close()
 
     def _pool(self, shape: list[int]) -> Any:
         trainer = self._config.trainer

@@ -20,6 +20,7 @@ from hybridrl.rollout.batch import BULK_COLUMNS
 from hybridrl.single_controller import Dispatch, register
 from hybridrl.transport.order import Order
 from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of
+from hybridrl.workers.identity import Identity, model_identity
 from hybridrl.workers.ref_policy import reference_is_actor, reference_model
 from hybridrl.workers.rollout import RolloutHost
 
@@ -47,6 +48,16 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         if roles.rollout.placement == "colocated":
             self.start_rollout(self.lora_rank())
         self.version = 0  # Steps that have updated the actor.
+
+    def identity(self) -> Identity:
+        reference = model_identity(reference_model(self.config)) if self.engine.reference else {}
+        return super().identity() | {f"reference.{aspect}": value for aspect, value in reference.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": self.version}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.version = state["version"]
 
     def onload(self, optimizer: bool = False) -> None:
         super().onload(optimizer)

@@ -1,21 +1,29 @@
 """What all roles with a model share."""
 
+import asyncio
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hybridrl import serialization
 from hybridrl.config import Config, TrainedRoleConfig
 from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
 from hybridrl.config.plan import MicroLimit, update_limit
 from hybridrl.data import load_tokenizer
-from hybridrl.engine import Engine, LossFn, MicroBatching
+from hybridrl.engine import Engine, LossFn, MicroBatching, export
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Head
 from hybridrl.engine.device import reuse_host_memory
 from hybridrl.engine.fsdp import FSDPEngine
+from hybridrl.engine.hf_model import meta_model
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller import Dispatch, Place, Worker, register
+from hybridrl.transport.files import write_adapter
+from hybridrl.workers.identity import Identity, model_identity
+
+_WORKER_STATE: dict[str, Any] = {"kind": "worker's state", "version": 1}
 
 
 def engine_class(strategy: str) -> Any:
@@ -52,6 +60,8 @@ class ModelWorker(Worker):
             reuse_host_memory()
         torch.manual_seed(config.trainer.seed)  # Every rank must make the same new weights before sharding.
         self.fsdp = fsdp
+        self._model, self._learns, self._head = model, optim is not None, engine_options.get("head", "tokens")
+        self._saving: Future[None] | None = None
         self.micro = self.infer_micro = MicroBatching(*limit)
         self.engine_cls = engine_class(strategy or config.actor_rollout_ref.actor.strategy)
         self.engine: Engine = self.engine_cls(model, fsdp, optim, self.device, **engine_options)
@@ -87,9 +97,73 @@ class ModelWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, path: str) -> None:
+        """The model in Hugging Face's form."""
         self.engine.save(path)
+        self._save_tokenizer(path)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save_description(self, path: str) -> None:
+        """All that `save_checkpoint` writes but the model's weights, which an export can take from the state."""
+        adapter, folder = self.engine.adapter_config(), Path(path, "huggingface")
+        trained = list(self.engine.adapter_weights()) if adapter else []
+        if self.rank == 0:
+            export.save_pretrained(meta_model(self._model, torch.float32, self._head), [], folder, writes=True)
+            (folder / "model.safetensors").unlink()
+            self._save_tokenizer(path)
+            if adapter:
+                write_adapter(adapter, trained, Path(path, "lora_adapter"))
+
+    def _save_tokenizer(self, path: str) -> None:
         if self.rank == 0 and self.tokenizer is not None:
             self.tokenizer.save_pretrained(Path(path, "huggingface"))
+
+    @register(Dispatch.RANK_ZERO)
+    def describe_model(self) -> dict[str, Any]:
+        """What a checkpoint records of this role."""
+        return {"learns": self._learns, "source": self._model.path, "identity": self.identity()}
+
+    def identity(self) -> Identity:
+        return model_identity(self._model, self.tokenizer, self.engine.adapter_config())
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the worker itself must remember, as plain data. Rank 0's is saved, and every rank gets it back."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save_state(self, path: str, background: bool = False) -> None:
+        """All that training needs to go on. It is on disk once `finish_save` has returned."""
+        finish = self.engine.save_state(path, background)
+        if background:
+            writer = ThreadPoolExecutor(1, "save")
+            self._saving = writer.submit(finish)
+            writer.shutdown(wait=False)
+        else:
+            finish()
+        if self.rank == 0:
+            serialization.save(self.state_dict(), Path(path, "worker.safetensors"), **_WORKER_STATE)
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def finish_save(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            await asyncio.wrap_future(saving)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_state(self, path: str) -> None:
+        self.onload(optimizer=True)
+        self.engine.load_state(path)
+        self.offload()
+        self.load_state_dict(serialization.load(Path(path, "worker.safetensors"), **_WORKER_STATE))
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load_checkpoint(self, path: str) -> None:
+        """The weights alone, from what `save_checkpoint` wrote."""
+        self.onload()
+        self.engine.load(path)
+        self.offload()
 
 
 class TrainedWorker(ModelWorker):
