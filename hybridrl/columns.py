@@ -190,12 +190,12 @@ def concat(columns: Sequence[Any]) -> Any:
     return np.concatenate(whole) if isinstance(whole[0], np.ndarray) else torch.cat(whole)
 
 
-def compact(column: Any, fill: float = 0) -> Any:
+def compact(column: Any, fill: float = 0, editable: bool = False) -> Any:
     """The same column without padding, if it is a kind that can have any."""
     if type(column) is not torch.Tensor or column.ndim != 2 or column.device.type != "cpu" or column.requires_grad:
         return column
     paddable = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
-    return Ragged.from_dense(column, fill) if column.dtype in paddable else column
+    return replace(Ragged.from_dense(column, fill), editable=editable) if column.dtype in paddable else column
 
 
 def width_of(column: Column) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tensordict import TensorDict
 
-from hybridrl import DataProto
+from hybridrl import DataProto, columns
 from hybridrl.columns import Ragged, Stored
 from hybridrl.serialization import FormatError
 
@@ -122,6 +123,43 @@ def test_a_stored_column_is_fetched_only_when_read():
     moved = DataProto.concat(proto.repeat(2).chunk(3))[[11, 0]]
     assert moved["near"].tolist() == [0, 0] and handle.fetches == 0
     assert moved["far"].tolist() == [5, 0]
+
+
+@given(st.lists(st.lists(st.sampled_from([0.0, 0.0, 2.0, 2.0, -1.0]), min_size=4, max_size=4), max_size=6), st.data())
+def test_sums_and_counts_are_those_of_the_dense_form(rows, data):
+    dense = torch.tensor(rows).view(-1, 4)
+    starts = np.array(data.draw(st.lists(st.integers(0, 4), min_size=len(rows), max_size=len(rows))), np.int64)
+    mask = Ragged.mask(starts, (4 - starts) // 2, 4)
+    inside = torch.tensor([[s <= i < s + (4 - s) // 2 for i in range(4)] for s in starts], dtype=torch.bool).view(-1, 4)
+    by_row = columns.concat([columns.compact(part) for part in dense.split(1)])  # Uniform rows among others.
+    with mock.patch.multiple(columns, PIECE_BYTES=16, _BLOCK_ENTRIES=8):
+        for column in (dense, columns.compact(dense), by_row, Stored.put(dense, InMemory)):
+            assert torch.equal(columns.dense(column), dense)
+            assert torch.equal(columns.dense(columns.take(column, np.arange(len(rows))[::-1].copy())), dense.flip(0))
+            assert columns.row_sums(column).tolist() == dense.sum(-1).tolist()
+            assert columns.row_counts(column, mask).tolist() == ((dense != 0) & inside).sum(-1).tolist()
+
+
+def test_a_value_for_each_row_travels_once_and_can_be_edited_in_place():
+    mask = Ragged.mask(np.array([0, 1]), np.array([100_000, 2]), 100_000)
+    proto = DataProto.from_dict({"mask": mask, "a": mask.carrying(torch.tensor([0.5, 2.0]))})[[1, 0]]
+    proto["dense"] = proto["mask"] * torch.tensor([[3.0], [4.0]])
+    assert len(pickle.dumps(proto)) < 2000
+    proto["a"][0, 0] = 7
+    assert proto["a"][:, :4].tolist() == [[7, 2, 2, 0], [0.5] * 4] and proto.row_sums("a").tolist() == [11, 50_000]
+
+
+def test_a_stored_column_of_arrays_is_fetched_by_name_and_by_piece(tmp_path):
+    routes, pieces = [np.full((n, 2, 2), n, np.int16) for n in (3, 1, 4, 2)], []
+    proto = DataProto.from_dict({"x": torch.arange(4)}, {"routes": routes})
+    with mock.patch.object(columns, "PIECE_BYTES", 40):
+        proto.store(["routes", "absent"], lambda piece: pieces.append(InMemory(piece)) or pieces[-1])
+    assert list(proto.to("cpu").batch.keys()) == ["x"] and [piece.fetches for piece in pieces] == [0, 0]
+    assert [len(row) for row in proto.only(["routes"])[[3, 2]]["routes"]] == [2, 4]
+    assert [piece.fetches for piece in pieces] == [0, 1]
+    proto.save_to_disk(tmp_path / "f")
+    joined = DataProto.concat([proto[::-1], DataProto.load_from_disk(tmp_path / "f")])
+    assert [row.tolist() for row in joined["routes"]] == [row.tolist() for row in (*routes[::-1], *routes)]
 
 
 def test_row_counts_are_checked():

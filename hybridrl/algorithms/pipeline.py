@@ -14,7 +14,7 @@ from hybridrl.algorithms.registries import ADV_ESTIMATORS
 from hybridrl.algorithms.rollout_correction import importance_weights, rejection_mask
 from hybridrl.algorithms.sampling import pf_ppo_rows
 from hybridrl.algorithms.shaping import KLController, RunningMoments, overlong_penalty, with_totals
-from hybridrl.columns import is_uniform, row_counts
+from hybridrl.columns import compact, is_uniform, row_counts
 from hybridrl.protocol import DataProto
 
 _MODEL_COLUMNS = {"values", "reward_baselines", "old_log_probs", "ref_log_prob", "sum_pi_squared"}
@@ -98,28 +98,35 @@ class AdvantagePipeline:
 
     def add_to(self, batch: DataProto) -> dict[str, float]:
         """Call the pipeline and set its columns. Where a row's tokens all fare alike, the work is done once a row."""
-        new: Mapping[str, Any]
+        new: dict[str, Any]
         if self._is_per_sequence(batch):
             scores, mask = (batch.tensor_columns[name] for name in ("token_level_scores", "response_mask"))
             narrow = {name: batch[name] for name in self.inputs & _ROW_COLUMNS}
             narrow["token_level_scores"] = batch.row_sums("token_level_scores")[:, None]
             narrow["response_mask"] = torch.from_numpy(row_counts(mask).clip(max=1))[:, None]
+            if bypass := self.config.rollout_correction.bypass_mode:
+                narrow["rollout_log_probs"] = batch.row_sums("rollout_log_probs")[:, None]
             found, metrics = self(narrow)
             places: dict[str, Any] = dict.fromkeys(found, mask) | {"token_level_rewards": scores}
             new = {name: places[name].carrying(column[:, 0]) for name, column in found.items()}
+            if bypass:
+                new["old_log_probs"] = batch.tensor_columns["rollout_log_probs"]
         else:
-            new, metrics = self(batch)  # type: ignore[arg-type]
+            # On a copy of the batch, so that the padded forms of what was read are dropped again.
+            found, metrics = self(batch.select())  # type: ignore[arg-type]
+            new = {name: compact(column, editable=True) for name, column in found.items()}
         for name, column in new.items():
             batch[name] = column
         return metrics
 
     def _is_per_sequence(self, batch: DataProto) -> bool:
         held: dict[str, Any] = batch.tensor_columns
+        correction = self.config.rollout_correction
         scores, mask = held["token_level_scores"], held["response_mask"]
         return bool(
             ADV_ESTIMATORS.has_trait(self.config.adv_estimator, "per_sequence")
-            and self.inputs - _ROW_COLUMNS == {"token_level_scores", "response_mask"}
-            and not self.config.whiten_rewards
+            and self.inputs - _ROW_COLUMNS <= {"token_level_scores", "response_mask", "rollout_log_probs"}
+            and not (self.config.whiten_rewards or correction.rollout_is or correction.rollout_rs)
             and is_uniform(scores)
             and is_uniform(mask)
             and ((mask.values == 1) | (mask.lengths == 0)).all()
