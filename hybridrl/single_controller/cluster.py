@@ -93,6 +93,7 @@ def _join(address: str, code: Sequence[str]) -> None:
     # Under `ray job submit` there is a runtime environment already. Ray refuses a second one that shares a field with
     # it, unless that may override; so ours takes in the job's modules, and Ray merges the variables name by name.
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    working_dir = os.getcwd()
     with tempfile.TemporaryDirectory() as folder, environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
         runtime_env: dict[str, Any] = {"env_vars": start_up_variables()}
         if modules := [*shipping.stage(Path(folder), code), *job.get("py_modules", ())]:
@@ -102,6 +103,19 @@ def _join(address: str, code: Sequence[str]) -> None:
         except (ConnectionError, ray.exceptions.RuntimeEnvSetupError) as error:
             ray.shutdown()
             raise HybridRLError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    if job.get("working_dir"):
+        _reenter(working_dir)
+
+
+def _reenter(working_dir: str) -> None:
+    """Further nodes on the driver's machine each delete the job's working directory and unpack it anew. Await them."""
+    import ray
+
+    own, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    beside = {node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] == address} - {own}
+    nothing = ray.remote(num_cpus=0)(lambda: None)
+    ray.get([nothing.options(label_selector={"ray.io/node-id": node}).remote() for node in beside])
+    os.chdir(working_dir)
 
 
 @functools.cache

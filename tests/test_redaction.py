@@ -1,0 +1,44 @@
+"""Secrets reach neither the saved config nor an error message."""
+
+import pytest
+
+from hybridrl.config import ConfigError, load_config
+from hybridrl.config.loader import to_yaml
+from hybridrl.errors import HybridRLError
+from hybridrl.trainer import run
+
+KWARGS = "custom_reward_function.reward_kwargs"
+
+
+def test_a_saved_config_holds_no_secret_and_asks_for_them_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "s3cret-of-the-environment")
+    kept = ["trainer.env_vars.NCCL_DEBUG=INFO", f"{KWARGS}.pad_token=endoftext", f"{KWARGS}.answer_key=final_answer"]
+    secret = [f"{KWARGS}.api_key=s3cret1", f"{KWARGS}.url=https://me:s3cret2@host/v1"]
+    secret += [f"{KWARGS}.header=${{oc.env:WANDB_API_KEY}}"]
+    config = load_config([*kept, *secret, "+ray_kwargs.ray_init.runtime_env.env_vars={HF_TOKEN:s3cret3}"])
+    assert config.trainer.env_vars["HF_TOKEN"] == "s3cret3"
+    (file := tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert "s3cret" not in file.read_text() + " ".join(config.notices)
+    with pytest.raises(ConfigError, match=r"reward_kwargs\.api_key"):
+        load_config(files=[file])
+    again = load_config(secret, files=[file])
+    assert again.reward == config.reward and again.trainer.env_vars == {"NCCL_DEBUG": "INFO", "HF_TOKEN": None}
+
+
+class Failing:
+    def __init__(self, config):
+        raise HybridRLError(f"401 for hf_s3cret_of_the_environment, {config.trainer.env_vars} at db://me:s3cret@host")
+
+
+@pytest.mark.parametrize(
+    ("word", "shown"),
+    [
+        ("trainer.env_vars.A_TOKEN=s3cret,with,commas", "A_TOKEN=??? lists several values"),
+        ("trainer.env_vars={B_TOKEN:s3cret-in-braces}", "401 for ???, {'B_TOKEN': '???'} at db://me:???@host"),
+    ],
+)
+def test_an_error_message_shows_no_secret(word, shown, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret_of_the_environment")
+    with pytest.raises(SystemExit) as ended:
+        run(Failing, argv=[word])
+    assert shown in str(ended.value) and "s3cret" not in str(ended.value)
