@@ -1,0 +1,25 @@
+"""Agents: loops that play episodes with the policy, and the tools that they call."""
+
+from hybridrl.agent import gym as _gym  # noqa: F401  It registers its loop.
+from hybridrl.agent.episode import Episode, EpisodeOver, Sample
+from hybridrl.agent.loops import AGENT_LOOPS, AgentLoop, Workflow, register_agent_loop, register_workflow
+from hybridrl.agent.policy import Policy, Reply
+from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema, ToolResponse
+from hybridrl.agent.tools.functions import function_tool
+
+__all__ = [
+    "AGENT_LOOPS",
+    "AgentLoop",
+    "BaseTool",
+    "Episode",
+    "EpisodeOver",
+    "OpenAIFunctionToolSchema",
+    "Policy",
+    "Reply",
+    "Sample",
+    "ToolResponse",
+    "Workflow",
+    "function_tool",
+    "register_agent_loop",
+    "register_workflow",
+]

@@ -1,0 +1,171 @@
+"""The policy as one episode sees it. Every call is recorded, as the very tokens that were given and drawn."""
+
+import asyncio
+import contextlib
+import copy
+import json
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from hybridrl.agent.episode import Episode, EpisodeOver, Sample
+from hybridrl.agent.template import Template, Tools
+from hybridrl.agent.tool_calls import ToolCall, parse_tool_calls
+from hybridrl.config import Config
+from hybridrl.data import Task
+from hybridrl.data.messages import Message, to_message
+from hybridrl.rollout import GenerationRequest, GenerationResult, SamplingParams
+from hybridrl.rollout.seeds import derive_seed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # All that the policy wrote.
+    content: str  # The text without the well-formed tool calls.
+    tool_calls: list[ToolCall]  # Looked for only if tools were offered.
+    result: GenerationResult
+    prompt_length: int
+
+    def before(self, stops: Sequence[str]) -> str:
+        """The content up to the first of these strings, as OpenAI's clients expect it."""
+        return self.content[: min((self.content.index(s) for s in stops if s in self.content), default=None)]
+
+    @property
+    def message(self) -> Message:
+        """To append to the conversation."""
+        calls = [call for call in self.tool_calls if not call.error]
+        functions = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+        return {"role": "assistant", "content": self.content} | ({"tool_calls": functions} if calls else {})
+
+
+@dataclass(frozen=True)
+class _Tip:
+    """Where a sample's conversation stands."""
+
+    history: list[Any]
+    tools: Tools
+    reply: Reply
+    ids: list[int]
+    echoes: list[Any]  # The forms in which an agent may hand the reply back unchanged.
+
+
+class Policy:
+    """Made in the event loop of its rollout. Its methods may be awaited in any loop."""
+
+    def __init__(
+        self,
+        config: Config,
+        template: Template,
+        generate: Callable[[GenerationRequest], Awaitable[GenerationResult]],
+        sampling: SamplingParams,
+        seed: int,
+        task: Task | None = None,
+    ) -> None:
+        self.episode = Episode()
+        self._config, self._template, self._generate = config, template, generate
+        self._sampling, self._seed, self._task = sampling, seed, task
+        self._home = asyncio.get_running_loop()
+        self._tips: dict[Sample, _Tip] = {}
+        self._busy: set[Sample] = set()
+        self._latest: Sample | None = None
+        self.turns = 0
+        self.over = False  # A call was refused, for want of turns or tokens.
+
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Tools = None,
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        """If `messages` go on from an earlier reply, so does its sample. Any other history begins a new one."""
+        history = [_normalised(message, number) for number, message in enumerate(messages, 1)]
+        return await self._at_home(self._chat(history, copy.deepcopy(list(tools)) if tools else None, max_tokens, stop))
+
+    async def generate(
+        self, ids: Sequence[int], *, max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> GenerationResult:
+        """The same on tokens: `ids` that begin with a whole sample extend it."""
+        return (await self._at_home(self._draw(list(map(int, ids)), max_tokens, stop)))[0]
+
+    def reward(self, value: float) -> None:
+        """Add a reward to the last token of the latest reply."""
+        if self._latest is None or not math.isfinite(value):
+            raise ValueError(f"A turn's reward must be a finite number and follow a reply, but {value} was given.")
+        self._latest.rewards[-1] += float(value)
+
+    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._home))
+
+    async def _chat(self, history: list[Message], tools: Tools, max_tokens: int | None, stop: Sequence[str]) -> Reply:
+        keys = list(map(_key, history))
+        ids = self._tokens(history, keys, tools)
+        result, sample = await self._draw(ids, max_tokens, stop)
+        text = self._template.decode(result.token_ids)
+        reply = Reply(text, *(parse_tool_calls(text) if tools else (text, [])), result, len(ids))
+        forms = reply.message, reply.message | {"content": reply.before(stop)}, {"role": "assistant", "content": text}
+        self._tips[sample] = _Tip(keys, tools, reply, sample.ids, list(map(_key, forms)))
+        self.episode.messages = [*history, reply.message]
+        return reply
+
+    def _tokens(self, history: list[Message], keys: list[Any], tools: Tools) -> list[int]:
+        task, template = self._task, self._template
+        for tip in sorted(self._tips.values(), key=lambda tip: -len(tip.history)):
+            n = len(tip.history)
+            if tip.tools == tools and keys[:n] == tip.history and keys[n:] and keys[n] in tip.echoes:
+                if self._config.actor_rollout_ref.rollout.multi_turn.use_inference_chat_template:
+                    verbatim = {"role": "assistant", "content": tip.reply.text}
+                    return template.rerender(tip.ids, [*history[:n], verbatim, *history[n + 1 :]], tools)
+                return template.follow(tip.ids, history[n], history[n + 1 :], tools)
+        if task and history == task.raw_prompt and tools == task.tools:
+            return list(task.prompt_ids)  # As the data set measured, and perhaps cut, them.
+        return template.encode(template.render(history, tools))
+
+    async def _draw(self, ids: list[int], max_tokens: int | None, stop: Sequence[str]) -> tuple[GenerationResult, Sample]:
+        data, rollout = self._config.data, self._config.actor_rollout_ref.rollout
+        begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
+        # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
+        sample = max(begun, key=lambda s: len(s.ids), default=None) or Sample(ids[: data.max_prompt_length])
+        room = len(sample.prompt_ids) + data.max_response_length - len(ids)
+        if room < 1 or self.turns == rollout.multi_turn.max_assistant_turns:
+            self.over = self.episode.truncated = True
+            limit = "data.max_response_length" if room < 1 else "rollout.multi_turn.max_assistant_turns"
+            raise EpisodeOver(f"The episode has reached {limit}.")
+        limit_now = min(room, self._sampling.max_new_tokens, max_tokens or room)
+        params = replace(self._sampling, max_new_tokens=limit_now, stop=(*self._sampling.stop, *stop))
+        seed = int(derive_seed(self._seed, self.turns)[0]) if self.turns else self._seed
+        self.turns += 1
+        self._busy.add(sample)
+        try:
+            routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
+            result = await self._generate(GenerationRequest(ids, params, seed, with_routing=routing))
+        finally:
+            self._busy.discard(sample)
+        if result.finish_reason == "abort":
+            raise RuntimeError("The rollout aborted a request of this episode.")
+        if not sample.token_ids:
+            self.episode.samples.append(sample)
+        sample.extend(ids[len(sample.ids) :], result)
+        self._latest = sample
+        self.episode.texts.append(self._template.decode(result.token_ids))
+        return result, sample
+
+
+def _normalised(message: Mapping[str, Any], number: int) -> Message:
+    """Templates take a call's arguments as an object, where OpenAI's clients hold them as JSON text."""
+    dumped = message.model_dump() if hasattr(message, "model_dump") else copy.deepcopy(dict(message))
+    normal = to_message(dumped, number)
+    for call in normal.get("tool_calls") or ():
+        with contextlib.suppress(ValueError, TypeError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return normal
+
+
+def _key(message: Message) -> Any:
+    """What must be the same for a message to count as unchanged."""
+    calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
+    return message["role"], message["content"].strip(), calls

@@ -1,0 +1,162 @@
+"""Playing episodes beside one replica: many at once, each with a time limit and retries."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import math
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hybridrl.agent import threads
+from hybridrl.agent.batcher import Batcher
+from hybridrl.agent.catalog import Catalog
+from hybridrl.agent.endpoint import Endpoint
+from hybridrl.agent.episode import Episode
+from hybridrl.agent.loops import Context
+from hybridrl.agent.policy import Policy
+from hybridrl.agent.template import Template
+from hybridrl.agent.tools.session import ToolSession
+from hybridrl.config import Config, ConfigError
+from hybridrl.data import Task
+from hybridrl.reward.chat_client import Access, ChatClient
+from hybridrl.rollout import SamplingParams
+
+_WATCH_SECONDS = 0.25
+
+
+class Job(NamedTuple):
+    task: Task
+    sampling: SamplingParams
+    seed: int
+    group_seed: int
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Blocked(_Failed):
+    pass
+
+
+class _Runner(threads.Lane):
+    """It has tools of its own, since a tool may hold connections that belong to one event loop."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__()
+        self.tools = asyncio.wrap_future(self.submit(catalog.toolbox.make()))
+
+
+class Runners:
+    """Made in the replica's event loop. Users' code runs in another, so that it cannot block this one."""
+
+    def __init__(
+        self, config: Config, tokenizer: Any, batcher: Batcher, catalog: Catalog, auxiliary: Mapping[str, ChatClient]
+    ) -> None:
+        rollout = config.actor_rollout_ref.rollout
+        self._config, self._agent, self._patience = config, rollout.agent, rollout.multi_turn.tool_timeout
+        self._batcher, self._catalog, self._auxiliary = batcher, catalog, auxiliary
+        self._template = Template(tokenizer, config.data.apply_chat_template_kwargs)
+        self._room = asyncio.Semaphore(rollout.agent.max_concurrent)
+        self._shared = _Runner(catalog)
+        self._home = asyncio.get_running_loop()
+        self._endpoint: Endpoint | None = None
+
+    async def play(self, jobs: Sequence[Job]) -> list[Episode]:
+        """An episode that keeps failing comes back with its `error`. A failure of the rollout is raised."""
+        self._batcher.failure = None
+        tasks = [asyncio.ensure_future(self._with_retries(job)) for job in jobs]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _with_retries(self, job: Job) -> Episode:
+        failures, alone = 0, False
+        async with self._room:
+            while True:
+                runner = _Runner(self._catalog) if alone else self._shared
+                try:
+                    episode = await self._attempt(job, runner)
+                    episode.count("retries", failures)
+                    return episode
+                except _Failed as failure:
+                    # Any episode may have blocked the shared runner, so each gets a try by itself before it is blamed.
+                    if isinstance(failure, _Blocked) and not alone:
+                        alone = True
+                        if runner is self._shared:
+                            self._shared = _Runner(self._catalog)
+                    elif (failures := failures + 1) > self._agent.max_retries:
+                        return Episode(error=str(failure))
+                finally:
+                    if runner is not self._shared:
+                        runner.close()
+
+    async def _attempt(self, job: Job, runner: _Runner) -> Episode:
+        task, name = copy.deepcopy(job.task), self._catalog.name_for(job.task.row)
+        self._batcher.playing.add(owner := object())
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._batcher.playing.discard, owner)
+            generate = functools.partial(self._batcher.generate, owner)
+            policy = Policy(self._config, self._template, generate, job.sampling, job.seed, job.task)
+            tools = ToolSession(await asyncio.shield(runner.tools), self._config, policy, task)
+            endpoint = self._access_to(policy, stack)
+            context = Context(self._config, policy, tools, self._auxiliary, endpoint, job.group_seed)
+            playing = asyncio.wrap_future(runner.submit(self._play(name, context, task)))
+            stack.callback(playing.cancel)
+            deadline = time.monotonic() + self._agent.timeout
+            while not (await asyncio.wait([playing], timeout=_WATCH_SECONDS))[0] and not self._batcher.failure:
+                if runner.blocked_for > self._patience or runner.abandoned:
+                    raise _Blocked(f"Its async code blocked the event loop for {self._patience:g} s (tool_timeout).")
+                if time.monotonic() > deadline:
+                    raise _Failed(f"It took more than rollout.agent.timeout={self._agent.timeout:g} s.")
+            if self._batcher.failure:
+                raise self._batcher.failure
+            if playing.cancelled():
+                raise (_Blocked if runner.abandoned else _Failed)("It was cancelled.")
+            return playing.result()
+
+    async def _play(self, name: str, context: Context, task: Task) -> Episode:
+        episode, cls = context.policy.episode, self._catalog.loop(name)
+        try:
+            outcome = await threads.call(cls(context, **self._catalog.arguments(name)).run, task)
+            episode = outcome if isinstance(outcome, Episode) else episode
+            if outcome is not None and outcome is not episode:
+                episode.reward = float(outcome)
+        except ConfigError:
+            raise
+        except (Exception, SystemExit) as error:
+            # An agent's client turns the end of its tokens into an error of its own.
+            if not (context.policy.over and episode.samples):
+                raise _Failed("".join(traceback.format_exception(error, limit=-6)).rstrip()) from None
+            episode.reward = 0.0 if cls.gives_reward and episode.reward is None else episode.reward
+        finally:
+            await context.tools.release()
+        if not episode.samples:
+            raise _Failed(f"The loop {name} never called the policy.")
+        if (cls.gives_reward and episode.reward is None) or not math.isfinite(episode.reward or 0):
+            raise _Failed(f"The loop {name} gave the reward {episode.reward}.")
+        episode.count("turns", context.policy.turns)
+        return episode
+
+    def _access_to(self, policy: Policy, stack: contextlib.ExitStack) -> Callable[[], Access]:
+        """The endpoint starts when a loop first asks for it, and a key ends with its episode."""
+
+        async def admit() -> Access:
+            if (endpoint := self._endpoint) is None:
+                endpoint = self._endpoint = Endpoint(self._agent.endpoint_host, self._agent.max_request_mb)
+                await endpoint.start()
+            stack.callback(endpoint.revoke, access := endpoint.admit(lambda request: request.ask(policy)))
+            return access
+
+        return functools.cache(lambda: asyncio.run_coroutine_threadsafe(admit(), self._home).result())
+
+    def close(self) -> None:
+        self._shared.close()
+        self._catalog.close()
+        if self._endpoint:
+            asyncio.run_coroutine_threadsafe(self._endpoint.close(), self._home).result()

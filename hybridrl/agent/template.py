@@ -1,0 +1,60 @@
+"""A conversation's new turns as tokens, without tokenising again what the policy wrote."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hybridrl.data.messages import Message
+from hybridrl.errors import ConfigError
+
+Tools = Sequence[Mapping[str, Any]] | None
+_MARK = "Zq9MarkOfTheReply"
+
+
+class Template:
+    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
+        self.tokenizer, self._kwargs = tokenizer, dict(kwargs)
+        self._kwargs.pop("continue_final_message", None)
+        added = tokenizer.added_tokens_decoder
+        # Some tokenizers mark the tags of tool calls and of thinking as special, but they are part of the text.
+        control = {i: t.content for i, t in added.items() if t.special and not re.search("tool|think", t.content)}
+        self._control = set(control)
+        self._control_text = re.compile("|".join(map(re.escape, control.values())) or "$^")
+
+    def render(self, messages: Sequence[Message], tools: Tools) -> str:
+        if not (self.tokenizer.chat_template or self._kwargs.get("chat_template")):
+            raise ConfigError("An agent needs a chat template: set actor_rollout_ref.model.custom_chat_template.")
+        options = self._kwargs | {"tokenize": False, "add_generation_prompt": True} | ({"tools": tools} if tools else {})
+        return str(self.tokenizer.apply_chat_template([self._as_text(message) for message in messages], **options))
+
+    def _as_text(self, message: Message) -> Message:
+        """A tool or a user that writes a control token must not end a turn with it. A zero-width space breaks it."""
+        return message | {"content": self._control_text.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", message["content"])}
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """A reply's text."""
+        return str(self.tokenizer.decode([token for token in ids if token not in self._control]))
+
+    def follow(self, ids: list[int], reply: Message, messages: Sequence[Message], tools: Tools) -> list[int]:
+        """`ids`, which end in `reply`, and then `messages` and the opening of the next reply."""
+        stand_in = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        _, found, rest = self.render([*stand_in, *messages], tools).partition(_MARK)
+        if not found or (messages and rest == self.render(stand_in, tools).partition(_MARK)[2]):
+            roles = " or ".join(sorted({message["role"] for message in (reply, *messages)}))
+            raise ConfigError(
+                f"The chat template leaves out messages of the role {roles}. Set "
+                "actor_rollout_ref.model.custom_chat_template."
+            )
+        glue = self.encode(rest)
+        closing = next((i for i, token in enumerate(glue) if self.tokenizer.decode([token]).strip()), None)
+        if closing is not None and ids[-1] in self._control and glue[closing] in self._control:
+            glue = glue[closing + 1 :]  # The policy has ended its turn itself.
+        return ids + glue
+
+    def rerender(self, ids: list[int], messages: Sequence[Message], tools: Tools) -> list[int]:
+        """The template's tokens for the whole history, which begin with `ids` if their text has stayed the same."""
+        text, known = self.render(messages, tools), self.tokenizer.decode(ids)
+        return ids + self.encode(text[len(known) :]) if text.startswith(known) else self.encode(text)

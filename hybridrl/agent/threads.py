@@ -1,0 +1,73 @@
+"""Threads for users' code. They are daemons, so one that hangs can be abandoned."""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an `async` function, and run a plain one on a thread of its own."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    done: Future[Any] = Future()
+    done.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            done.set_result(function(*args, **kwargs))
+        except BaseException as error:  # An exit, or the end of an iterator, must not pass for our own.
+            ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            done.set_exception(error if ordinary else RuntimeError(repr(error)))
+
+    threading.Thread(target=work, name="agent-call", daemon=True).start()
+    result = await asyncio.wrap_future(done)
+    return await result if inspect.isawaitable(result) else result
+
+
+class Lane:
+    """An event loop on a thread, which notices when code blocks it."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._closed = self.abandoned = False
+        self._beat()
+        threading.Thread(target=self._run, name="agent-lane", daemon=True).start()
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                self.loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):  # From one task, which has failed with it. The others go on.
+                continue
+        tasks = asyncio.all_tasks(self.loop)
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=10))
+        self.loop.close()
+
+    def _beat(self) -> None:
+        self._beaten = time.monotonic()
+        self.loop.call_later(0.1, self._beat)
+
+    @property
+    def blocked_for(self) -> float:
+        return time.monotonic() - self._beaten
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> None:
+        def stop() -> None:
+            self._closed = True
+            self.loop.stop()
+
+        if not self.abandoned:
+            self.abandoned = True
+            self.loop.call_soon_threadsafe(stop)

@@ -1,0 +1,94 @@
+"""A client of OpenAI-style chat servers, with a rate limit and backoff."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hybridrl.errors import HybridRLError
+
+if TYPE_CHECKING:
+    from hybridrl.reward.config import ChatServerConfig
+
+_PASSING = {408, 409, 425, 429}  # Besides 500 and above.
+_LONGEST_WAIT, _LARGEST_ANSWER = 60.0, 8 << 20
+
+
+class ChatError(HybridRLError):
+    """A server gave no reply, however often it was asked."""
+
+
+class Access(NamedTuple):
+    """What an OpenAI client needs."""
+
+    base_url: str
+    api_key: str
+    model: str
+
+    def __repr__(self) -> str:
+        return f"Access({self.base_url!r}, ..., {self.model!r})"
+
+
+class ChatClient:
+    """It may be used from any thread and event loop. `servers` are replicas of one model, which take turns."""
+
+    def __init__(self, config: "ChatServerConfig", servers: Sequence[Access] = ()) -> None:
+        self._config = config
+        self.servers = servers or [Access(str(config.url), os.environ.get(config.api_key_env, ""), config.served_model)]
+        self._lock, self._free_at, self._asked = threading.Lock(), 0.0, 0
+
+    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """The reply's text. `options` go into the request: `temperature`, `max_tokens`, `seed` and the like."""
+        import aiohttp
+
+        config, problem = self._config, ""
+        body = {"messages": list(messages), "temperature": config.temperature, "max_tokens": config.max_tokens}
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=config.timeout), trust_env=True) as http:
+            for attempt in range(1 + config.max_retries):
+                server = await self._turn()
+                url, wait = f"{server.base_url.rstrip('/')}/chat/completions", 2**attempt * random.uniform(0.25, 0.5)
+                headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
+                try:
+                    async with http.post(url, json=body | {"model": server.model} | options, headers=headers) as answer:
+                        text = await read_text(answer)
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    problem = f"gave no answer ({str(error) or f'in {config.timeout:g} s'})"
+                else:
+                    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+                        if answer.ok and isinstance(reply := json.loads(text)["choices"][0]["message"]["content"], str):
+                            return reply
+                    problem = f"answered {answer.status}: {text[:300].replace(server.api_key or 'api key', '***')!r}"
+                    if 400 <= answer.status < 500 and answer.status not in _PASSING:
+                        break
+                    with contextlib.suppress(KeyError, ValueError):
+                        self._hold(float(answer.headers["Retry-After"]))
+                if attempt < config.max_retries:
+                    await asyncio.sleep(min(wait, _LONGEST_WAIT))
+        raise ChatError(f"{server.base_url} {problem}")
+
+    async def _turn(self) -> Access:
+        rate = self._config.requests_per_minute
+        with self._lock:
+            start = max(time.monotonic(), self._free_at)
+            self._free_at, self._asked = start + (60 / rate if rate else 0), self._asked + 1
+            server = self.servers[self._asked % len(self.servers)]
+        await asyncio.sleep(start - time.monotonic())
+        return server
+
+    def _hold(self, seconds: float) -> None:
+        """The server's wish holds for every request, not only for the one that it refused."""
+        with self._lock:
+            self._free_at = max(self._free_at, time.monotonic() + min(_LONGEST_WAIT, seconds))
+
+
+async def read_text(answer: Any) -> str:
+    """An HTTP answer's body, up to 8 MiB."""
+    body = bytearray()
+    while len(body) < _LARGEST_ANSWER and (part := await answer.content.read(1 << 16)):
+        body += part
+    return body.decode(errors="replace")
