@@ -5,12 +5,11 @@ python scripts/sync_benchmark.py [--model NAME] [--bucket-mb 64] [key=value ...]
 
 import argparse
 import ctypes
-import re
 import statistics
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from hybridrl.single_controller import Dispatch, Worker, WorkerGroup, register
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.replicas import Replicas
 from hybridrl.transport.buckets import Piece, Weights
-from hybridrl.transport.links import open_link, synchronize
+from hybridrl.transport.links import open_link
 from hybridrl.transport.mailbox import Mailbox
 from hybridrl.transport.order import Order
 from hybridrl.transport.sender import Sender
@@ -51,31 +50,39 @@ class Actor(ActorRolloutWorker):
         self.source.sender = sender(self.address, self.device)
 
 
+class Heap(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j"))
+
+
 class Gauge(Worker):
-    """The peak of its process's memory: the device's, or on CPU what is resident."""
+    """The peak of its process's allocations: the device's, or on CPU glibc's, sampled every millisecond."""
 
     @register(Dispatch.ONE_TO_ALL)
     def start(self) -> None:
+        self.stopped = threading.Event()
         if self.device.type != "cpu":
             torch.accelerator.reset_peak_memory_stats()
             self.before = torch.accelerator.memory_allocated()
             return
-        libc, mmap_threshold, mmap_max = ctypes.CDLL("libc.so.6"), -3, -4
-        libc.mallopt(mmap_max, 65536)  # Workers keep freed memory for reuse, which would hide a tensor.
-        libc.mallopt(mmap_threshold, 1 << 17)
-        libc.malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        self.before = self.peak()
+        mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
+        mallinfo.restype = Heap
 
-    def peak(self) -> int:
-        if self.device.type != "cpu":
-            synchronize(self.device)
-            return torch.accelerator.max_memory_allocated()
-        return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        def allocated() -> int:
+            return (heap := mallinfo()).mapped + heap.in_use
+
+        def watch() -> None:
+            while not self.stopped.wait(0.001):
+                self.peak = max(self.peak, allocated())
+
+        self.before = self.peak = allocated()
+        threading.Thread(target=watch).start()
 
     @register(Dispatch.ONE_TO_ALL)
     def extra(self) -> float:
-        return (self.peak() - self.before) / MIB
+        self.stopped.set()
+        return (
+            (self.peak if self.device.type == "cpu" else torch.accelerator.max_memory_allocated()) - self.before
+        ) / MIB
 
 
 def seconds(replicas: Replicas) -> str:

@@ -17,10 +17,11 @@ from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, empty_model
 from hybridrl.engine.routing import Routers
 from hybridrl.errors import HybridRLError
-from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, weight_checksum
+from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, check_requests, weight_checksum
 from hybridrl.rollout.native.runner import Runner, choose_runner
 from hybridrl.rollout.native.sampler import sample
 from hybridrl.rollout.native.scheduler import Job, Scheduler, grouped
+from hybridrl.rollout.output import ends_with_stop_string
 from hybridrl.rollout.seeds import uniform
 
 _CPU_CACHE_MB = 2048
@@ -57,8 +58,7 @@ class NativeRollout(Rollout):
         self._asleep: list[tuple[torch.UntypedStorage, int, Any]] | None = None
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
-        if any(not len(r.prompt_ids) or r.params.max_new_tokens < 1 for r in requests):
-            raise ValueError("A request needs a prompt and room for at least one new token.")
+        check_requests(requests)
         if any(request.with_routing for request in requests):
             self._routers.require()
         jobs = [Job(request) for request in requests]
@@ -131,16 +131,13 @@ class NativeRollout(Rollout):
             result.token_ids.append(token)
             result.log_probs.append(log_prob)
             result.versions.append(self.version)
-            if token in params.stop_token_ids or (params.stop and self._has_stop_string(result.token_ids, params.stop)):
+            if token in params.stop_token_ids or (
+                params.stop and ends_with_stop_string(self.tokenizer, result.token_ids, params.stop)
+            ):
                 result.finish_reason = "stop"
             elif len(result.token_ids) == params.max_new_tokens:
                 result.finish_reason = "length"
         self._retire()
-
-    def _has_stop_string(self, tokens: list[int], stops: Sequence[str]) -> bool:
-        # A token holds at least a byte; one more keeps a leading space, which decoding may strip.
-        tail = self.tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in stops) :])
-        return any(stop in tail for stop in stops)
 
     @torch.inference_mode()
     def _retire(self) -> None:
@@ -224,6 +221,7 @@ class NativeRollout(Rollout):
                     raise HybridRLError(f"The rollout's model has no weight {name} of shape {tuple(tensor.shape)}.")
                 self._weights[name].copy_(tensor)
                 missing.discard(name)
+                del tensor  # Or it would still be held while the next one arrives.
             if missing:
                 raise HybridRLError(f"The weight update lacks {len(missing)} tensors, such as {min(missing)}.")
             if self.runner is None:
