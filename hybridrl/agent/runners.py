@@ -15,11 +15,12 @@ from hybridrl.agent.batcher import Batcher
 from hybridrl.agent.catalog import Catalog
 from hybridrl.agent.endpoint import Endpoint
 from hybridrl.agent.episode import Episode
-from hybridrl.agent.loops import Context
+from hybridrl.agent.loops import AGENT_LOOPS, Context
 from hybridrl.agent.policy import Policy
 from hybridrl.agent.template import Template
 from hybridrl.agent.tools.session import ToolSession
 from hybridrl.config import Config, ConfigError
+from hybridrl.config.entries import auxiliary_models
 from hybridrl.data import Task
 from hybridrl.reward.chat_client import Access, ChatClient
 from hybridrl.rollout import SamplingParams
@@ -54,14 +55,23 @@ class Runners:
     """Made in the replica's event loop. Users' code runs in another, so that it cannot block this one."""
 
     def __init__(
-        self, config: Config, tokenizer: Any, batcher: Batcher, catalog: Catalog, auxiliary: Mapping[str, ChatClient]
+        self,
+        config: Config,
+        tokenizer: Any,
+        batcher: Batcher,
+        loops: Mapping[str, bytes | str],
+        servers: Mapping[str, Sequence[Access]],
     ) -> None:
+        """`loops` is the driver's registry, and `servers` are those of the auxiliary models."""
+        AGENT_LOOPS.restore(loops, replace=True)
         rollout = config.actor_rollout_ref.rollout
         self._config, self._agent, self._patience = config, rollout.agent, rollout.multi_turn.tool_timeout
-        self._batcher, self._catalog, self._auxiliary = batcher, catalog, auxiliary
+        self._batcher, self._catalog = batcher, Catalog(config)
+        self._auxiliary = {name: ChatClient(model, servers[name]) for name, model in auxiliary_models(rollout).items()}
+        self._playing: set[asyncio.Future[Episode]] = set()
         self._template = Template(tokenizer, config.data.apply_chat_template_kwargs)
         self._room = asyncio.Semaphore(rollout.agent.max_concurrent)
-        self._shared = _Runner(catalog)
+        self._shared = _Runner(self._catalog)
         self._home = asyncio.get_running_loop()
         self._endpoint: Endpoint | None = None
 
@@ -69,11 +79,17 @@ class Runners:
         """An episode that keeps failing comes back with its `error`. A failure of the rollout is raised."""
         self._batcher.failure = None
         tasks = [asyncio.ensure_future(self._with_retries(job)) for job in jobs]
+        self._playing.update(tasks)
         try:
             return await asyncio.gather(*tasks)
         finally:
+            self._playing.difference_update(tasks)
             for task in tasks:
                 task.cancel()
+
+    def cancel(self) -> None:
+        for task in self._playing:
+            task.cancel()
 
     async def _with_retries(self, job: Job) -> Episode:
         failures, alone = 0, False

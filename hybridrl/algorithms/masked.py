@@ -48,8 +48,11 @@ def agg_loss(
     """Reduce per-token losses to a scalar.
 
     Given the whole mini-batch's tokens, non-empty rows and width, the result is this micro-batch's share of the
-    mini-batch's loss. `dp_size` multiplies it, for an engine that averages gradients over ranks.
+    mini-batch's loss. `dp_size` multiplies it, for an engine that averages gradients over ranks. The mode `none`,
+    which no run can use, leaves the losses unreduced.
     """
+    if loss_agg_mode == "none":
+        return clean(loss_mat, loss_mask)
     if loss_agg_mode not in LOSS_AGG_MODES:
         raise ValueError(f"Unknown loss_agg_mode {loss_agg_mode!r}. Choices: {', '.join(LOSS_AGG_MODES)}.")
     rows = masked_sum(loss_mat, loss_mask, -1)

@@ -69,10 +69,11 @@ class ActorLoss:
         log_prob = clean(outputs["log_probs"], mask)
         old_log_prob = clean(batch["old_log_probs"], mask) if "old_log_probs" in batch else log_prob.detach()
 
+        advantages = batch["advantages"]  # For each token, or for each row.
         loss, means = self._policy_loss(
             old_log_prob=old_log_prob,
             log_prob=log_prob,
-            advantages=clean(batch["advantages"], mask),
+            advantages=clean(advantages[:, None] if advantages.ndim == 1 else advantages, mask),
             response_mask=mask,
             loss_agg_mode=mode,
             config=config,

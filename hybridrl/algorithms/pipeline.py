@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hybridrl.algorithms.advantages import estimate_advantages, estimator_inputs
 from hybridrl.algorithms.config import AlgoConfig
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.algorithms.kl import EXACT_KL, get_kl_estimator
 from hybridrl.algorithms.masked import clean, masked_mean, masked_whiten
 from hybridrl.algorithms.registries import ADV_ESTIMATORS
 from hybridrl.algorithms.rollout_correction import importance_weights, rejection_mask
 from hybridrl.algorithms.sampling import pf_ppo_rows
 from hybridrl.algorithms.shaping import KLController, RunningMoments, overlong_penalty, with_totals
-from hybridrl.columns import compact, is_uniform, row_counts
+from hybridrl.columns import compact, is_uniform, row_counts, width_of
 from hybridrl.protocol import DataProto
 
 _MODEL_COLUMNS = {"values", "reward_baselines", "old_log_probs", "ref_log_prob", "sum_pi_squared"}
@@ -99,7 +100,11 @@ class AdvantagePipeline:
     def add_to(self, batch: DataProto) -> dict[str, float]:
         """Call the pipeline and set its columns. Where a row's tokens all fare alike, the work is done once a row."""
         new: dict[str, Any]
-        if self._is_per_sequence(batch):
+        if not (episodes := Episodes(batch)).are_rows:  # Each counts once, and returns carry across its rows.
+            found, metrics = self({name: episodes.join(name) for name in self.inputs})
+            width = width_of(batch.tensor_columns["response_mask"])
+            new = {name: episodes.split(column, width) for name, column in found.items()}
+        elif self._is_per_sequence(batch):
             scores, mask = (batch.tensor_columns[name] for name in ("token_level_scores", "response_mask"))
             narrow = {name: batch[name] for name in self.inputs & _ROW_COLUMNS}
             narrow["token_level_scores"] = batch.row_sums("token_level_scores")[:, None]

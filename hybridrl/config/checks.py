@@ -5,6 +5,7 @@ import re
 from hybridrl import algorithms
 from hybridrl.algorithms.kl import EXACT_KL
 from hybridrl.algorithms.sampling import strategy_name
+from hybridrl.config.entries import auxiliary_models, task_sets
 from hybridrl.config.model import UpdateConfig
 from hybridrl.config.plan import trained_roles, workers_on_own_pools
 from hybridrl.config.schema import Config
@@ -49,6 +50,8 @@ def check(config: Config) -> None:
         _check_update(name, update, config.data.train_batch_size)
 
     check_layout(config)
+    task_sets(roles.rollout)
+    auxiliary_models(roles.rollout)
     several = trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1 or workers_on_own_pools(config) > 0
     if trainer.launcher == "inline" and several:
         raise ConfigError(

@@ -14,6 +14,7 @@ class DataConfig(Section):
     val_max_samples: int = option(-1, "Use at most this many validation rows; -1 uses all.", at_least=-1)
     prompt_key: str = option("prompt", "The column that holds the prompt.")
     reward_fn_key: str = option("data_source", "The column passed to the reward function as `data_source`.")
+    agent_key: str = option("agent_name", "The column that names a row's agent loop.")
     max_prompt_length: int = option(512, "Most tokens in a prompt, chat template included.", at_least=1)
     max_response_length: int = option(512, "Most tokens in a response.", at_least=1)
     train_batch_size: int = option(1024, "Prompts in one step.", at_least=1)

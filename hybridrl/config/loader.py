@@ -149,6 +149,10 @@ def _parse(overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
 
 
 def _read(file: Path) -> list[Setting]:
+    return list(flatten(read_yaml(file)))
+
+
+def read_yaml(file: Path) -> dict[Any, Any]:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{file} is larger than the {MAX_FILE_BYTES} bytes that a config may have.")
@@ -157,8 +161,8 @@ def _read(file: Path) -> list[Setting]:
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise ConfigError(f"Cannot read the config {file}: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
-        raise ConfigError(f"{file} must hold sections of keys, such as `trainer:`.")
-    return list(flatten(tree))
+        raise ConfigError(f"{file} must hold sections of keys.")
+    return tree
 
 
 def _layer(schema: type[Config], settings: Iterable[Setting], notices: list[str]) -> dict[str, Any]:

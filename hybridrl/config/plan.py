@@ -3,6 +3,7 @@
 import math
 
 from hybridrl.config.megatron import MegatronConfig
+from hybridrl.config.entries import auxiliary_models
 from hybridrl.config.model import FSDPConfig, InferenceConfig, PlacementConfig, TrainedRoleConfig, UpdateConfig
 from hybridrl.config.schema import Config
 
@@ -35,6 +36,7 @@ def trained_roles(config: Config) -> dict[str, TrainedRoleConfig]:
 def workers_on_own_pools(config: Config) -> int:
     roles: list[PlacementConfig] = [config.actor_rollout_ref.ref, *trained_roles(config).values()]
     roles += [] if config.actor_rollout_ref.rollout.urls else [config.actor_rollout_ref.rollout]
+    roles += [model.rollout for model in auxiliary_models(config.actor_rollout_ref.rollout).values()]
     roles += [config.reward_model] if config.reward_model.enable else []
     return sum(role.nnodes * role.n_gpus_per_node for role in roles if role.enable_resource_pool)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hybridrl.config.agent import AgentConfig, MultiTurnConfig
 from hybridrl.config.model import InferenceConfig, PlacementConfig
 from hybridrl.options import Section, option, section
 
@@ -60,6 +61,11 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
     stop_token_ids: list[int] = option([], "Tokens that end a response, besides those that end the model's turn.")
     ignore_eos: bool = option(False, "Go on past the tokens that end the model's turn.")
     val_kwargs: ValidationSampling = section(ValidationSampling)
+    task_sets: dict[str, Any] = option(
+        {}, "For a data source: its own `temperature`, `top_k`, `top_p` or `max_new_tokens`."
+    )
+    multi_turn: MultiTurnConfig = section(MultiTurnConfig)
+    agent: AgentConfig = section(AgentConfig)
     max_num_seqs: int = option(256, "Most sequences that one worker decodes at once.", at_least=1)
     max_num_batched_tokens: int = option(
         8192, "Most prompt tokens in one prefill; a longer prompt goes alone.", at_least=1
@@ -80,6 +86,12 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
         "0.2 in bfloat16 or FP8, divided by a temperature below 1.",
         above=0,
     )
+
+    @property
+    def agent_files(self) -> list[tuple[Section, str]]:
+        """The keys that are set and name a file of loops or tools, each with its section."""
+        keys = (self.agent, "path"), (self.multi_turn, "function_tool_path"), (self.multi_turn, "tool_config_path")
+        return [(owner, key) for owner, key in keys if owner[key]]
 
     @property
     def placement(self) -> str:

@@ -4,8 +4,8 @@ import heapq
 import pickle
 import random
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,17 +35,28 @@ class Task:
     origin: str
     """The file and the row, for error messages."""
     row: dict[str, Any]
+    tools: list[dict] | None = None
+    """The schemas that the prompt shows."""
 
 
 class PromptDataset:
     """Rows of one or more files. Every access gives a fresh `Task`, which its user may change."""
 
     def __init__(
-        self, files: list[str], tokenizer: Any, config: "DataConfig", *, split: Literal["train", "val"], seed: int
+        self,
+        files: list[str],
+        tokenizer: Any,
+        config: "DataConfig",
+        *,
+        split: Literal["train", "val"],
+        seed: int,
+        plan: Callable[[Row], tuple[list[dict] | None, bool]] = lambda row: (row.tools, True),
     ) -> None:
+        """`plan` gives the tools that a row's prompt shows, and whether its source needs a reward function."""
         check_files(files, f"data.{split}_files")
         self.dropped = self.longest_prompt = 0
         self.sources: set[str] = set()
+        self.scored_sources: set[str] = set()
         # Flat buffers: as Python objects, a million rows would take several times the memory.
         self._indices = array("q")
         self._tokens, self._token_ends = array("i"), array("q", [0])
@@ -58,15 +69,18 @@ class PromptDataset:
             rows = _select(rows, config.val_max_samples, config.shuffle, 0)
         while chunk := list(islice(rows, _ROWS_AT_A_TIME)):
             parsed = [parse_row(raw, origin, config) for _, (origin, raw) in chunk]
-            for (index, _), row, ids in zip(chunk, parsed, encode_prompts(parsed, tokenizer, config), strict=True):
-                self._add(index, row, ids, config)
+            plans = list(map(plan, parsed))
+            parsed = [replace(row, tools=tools) for row, (tools, _) in zip(parsed, plans, strict=True)]
+            encoded = encode_prompts(parsed, tokenizer, config)
+            for (index, _), row, ids, (_, scored) in zip(chunk, parsed, encoded, plans, strict=True):
+                self._add(index, row, ids, scored, config)
         if self.dropped and not len(self):
             raise DataError(
                 f"All {self.dropped} prompts of data.{split}_files have more than {config.max_prompt_length} tokens, "
                 "so 0 are left. Raise data.max_prompt_length."
             )
 
-    def _add(self, index: int, row: Row, ids: list[int], config: "DataConfig") -> None:
+    def _add(self, index: int, row: Row, ids: list[int], scored: bool, config: "DataConfig") -> None:
         if len(ids) > config.max_prompt_length:
             if config.filter_overlong_prompts:
                 self.dropped += 1
@@ -81,12 +95,14 @@ class PromptDataset:
             ids = truncate(ids, config.max_prompt_length, config.truncation)
         self.longest_prompt = max(self.longest_prompt, len(ids))
         self.sources.add(row.data_source)
+        if scored:
+            self.scored_sources.add(row.data_source)
         self._indices.append(index)
         self._tokens.extend(ids)
         self._token_ends.append(len(self._tokens))
         # Only these bytes, made here from parsed values, are ever unpickled.
         self._records += pickle.dumps(
-            (row.messages, row.data_source, row.ground_truth, row.extra_info, row.origin, row.columns)
+            (row.messages, row.data_source, row.ground_truth, row.extra_info, row.origin, row.columns, row.tools)
         )
         self._record_ends.append(len(self._records))
 

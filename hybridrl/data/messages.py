@@ -24,7 +24,7 @@ def to_messages(prompt: Any) -> list[Message]:
         raise ValueError(f"expected text or a list of messages, got {reprlib.repr(prompt)}.")
     if len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = [{"role": "user", "content": prompt[0]}]
-    messages = [_message(item, number) for number, item in enumerate(prompt, 1)]
+    messages = [to_message(item, number) for number, item in enumerate(prompt, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("the prompt is empty.")
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
@@ -63,7 +63,7 @@ def _unwrap(prompt: dict) -> Any:
     return [prompt]
 
 
-def _message(item: Any, number: int) -> Message:
+def to_message(item: Any, number: int) -> Message:
     if not _is_message(item):
         raise ValueError(f"message {number} needs a 'role' and a 'content', got {reprlib.repr(item)}.")
     role_key, content_key = ("role", "content") if "role" in item else ("from", "value")

@@ -11,7 +11,7 @@ import torch
 from hybridrl.protocol import DataProto
 
 # What an engine reads of a batch. Lengths come from `attention_mask` alone, never from token ids.
-TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid")
+TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid", "temperature")
 
 # A column of objects: for each row, the experts chosen at its first n tokens, as an int16 array of shape
 # (n, layers with experts, experts per token). An engine that finds it in a batch routes by it. As an output of `infer`,
@@ -87,6 +87,10 @@ class Engine(ABC):
 
         `changed_only` leaves out those that training cannot change: under LoRA, the layers without an adapter.
         """
+
+    def set_temperature(self, temperature: float) -> None:
+        """For the passes that follow. An engine does not read a batch's `temperature` column itself."""
+        raise NotImplementedError(f"{type(self).__name__} has one temperature.")
 
     def adapter_config(self) -> dict[str, Any] | None:
         """What PEFT's `adapter_config.json` holds; None without LoRA."""

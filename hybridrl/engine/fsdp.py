@@ -140,6 +140,9 @@ class FSDPEngine(Engine):
             name: [None] * shape[0] if name == ROUTING else torch.zeros(shape, device=self.device) for name in outputs
         }
 
+    def set_temperature(self, temperature: float) -> None:
+        self.module.logit_map = replace(self.module.logit_map, temperature=temperature)
+
     def without_adapter(self) -> AbstractContextManager[None]:
         return self.lora.disabled() if self.lora else nullcontext()
 

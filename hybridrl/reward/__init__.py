@@ -1,5 +1,6 @@
 """Scoring responses. Scoring processes import this package, so it must not import torch, transformers or the config."""
 
+from hybridrl.reward import judge as _judge  # noqa: F401  It registers its manager.
 from hybridrl.reward.functions import REWARD_FUNCTIONS, default_compute_score, register_reward_function
 from hybridrl.reward.manager import REWARD_MANAGERS, RewardManager, Rewards, register_reward_manager
 from hybridrl.reward.pool import RewardPool

@@ -1,17 +1,14 @@
 """How a run's reward function gets from the driver into a scoring process."""
 
-import importlib.machinery
-import importlib.util
 import inspect
 import os
-import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.errors import did_you_mean
+from hybridrl.user_code import run_file
 from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
 from hybridrl.reward.scores import RewardError
 
@@ -61,7 +58,7 @@ class Scorer:
 def describe(error: BaseException) -> str:
     """The traceback, from the first frame that is the user's."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("hybridrl.reward.", "importlib.")):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("hybridrl.reward.", "hybridrl.user_code", "importlib.")):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
@@ -71,7 +68,7 @@ def _load_function(path: Path, name: str) -> RewardFunction:
         hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
         raise RewardError(f"custom_reward_function.path: there is no file {path}.{hint}")
     try:
-        module = _import_file(path)
+        module = run_file(path)
     except BaseException as error:
         raise RewardError(f"custom_reward_function.path: importing {path} failed.\n{describe(error)}") from error
     function = getattr(module, name, None)
@@ -82,23 +79,6 @@ def _load_function(path: Path, name: str) -> RewardFunction:
             f"It has: {', '.join(names) or 'none'}."
         )
     return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    name = path.stem.replace(".", "_")
-    other = importlib.util.find_spec(name) if name not in sys.modules else None
-    if name in sys.modules or (other and other.origin and Path(other.origin).resolve() != path.resolve()):
-        # A file named after a library, such as math_verify.py, must still be able to import that library.
-        name = f"custom_reward_{name}"
-        sys.path.append(str(path.parent))
-    else:
-        sys.path.insert(0, str(path.parent))
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
 
 
 def _check_signatures(functions: dict[str, RewardFunction], kwargs: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from hybridrl.reward.scores import ScoreRequest
 
 if TYPE_CHECKING:
     from hybridrl.protocol import DataProto
+    from hybridrl.reward.chat_client import ChatClient
     from hybridrl.reward.config import RewardConfig
 
 
@@ -31,6 +32,9 @@ class RewardManager:
 
     def wait_ready(self) -> None:
         """Raise now, before any model loads, if scoring cannot work."""
+
+    def use_auxiliary(self, models: Mapping[str, "ChatClient"]) -> None:
+        """Called with the run's auxiliary models, once they are served."""
 
     def close(self) -> None:
         """Free what the manager holds."""

@@ -21,6 +21,7 @@ def results_to_batch(
     tokenizer: Any,
     prompt_width: int,
     response_width: int,
+    texts: list[str] | None = None,
 ) -> DataProto:
     pad = tokenizer.pad_token_id
     prompts = Ragged.from_rows(
@@ -42,7 +43,7 @@ def results_to_batch(
         "truncated": torch.tensor([r.finish_reason != "stop" for r in results], dtype=torch.bool),
     }
     others: dict[str, Any] = {
-        "response_text": [tokenizer.decode(r.token_ids, skip_special_tokens=True) for r in results]
+        "response_text": texts or [tokenizer.decode(r.token_ids, skip_special_tokens=True) for r in results]
     }
     if routed := [r.routed_experts for r in results if r.routed_experts is not None]:
         # A request that was aborted before its first token has routed none.

@@ -1,20 +1,26 @@
 """Collecting experience: generate responses to tasks, and score them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.columns import Ragged
 from hybridrl.config import Config
+from hybridrl.config.entries import task_sets
 from hybridrl.data import Task
 from hybridrl.protocol import DataProto
 from hybridrl.reward import RewardError, RewardManager
 from hybridrl.rollout import SamplingParams
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
+from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.metrics import Recorder
+
+VALIDATION_STREAM = 2**62  # Beyond any epoch.
 
 
 class Collector:
@@ -25,9 +31,12 @@ class Collector:
         actor_rollout: WorkerGroup,
         rules: RewardManager | None,
         reward_model: WorkerGroup | None,
+        agents: Agents | None = None,
     ) -> None:
+        self.agents = agents if agents and agents.used else None
         self.config, self.actor_rollout, self.rules, self.reward_model = config, actor_rollout, rules, reward_model
         rollout = config.actor_rollout_ref.rollout
+        self._task_sets = task_sets(rollout)
         self._stop_token_ids = (*(() if rollout.ignore_eos else stop_token_ids), *rollout.stop_token_ids)
 
     def sampling(self, temperature: float, top_k: int = -1, top_p: float = 1.0) -> SamplingParams:
@@ -35,6 +44,12 @@ class Collector:
         return SamplingParams(
             self.config.data.max_response_length, temperature, top_k, top_p, self._stop_token_ids, stop
         )
+
+    def _for_task(self, params: SamplingParams, task: Task, training: bool) -> SamplingParams:
+        if (own := self._task_sets.get(task.data_source)) is None:
+            return params
+        changes = {key: value for key, value in vars(own).items() if value is not None and training and params.temperature}
+        return replace(params, **changes | {"max_new_tokens": min(params.max_new_tokens, own.max_new_tokens or 2**62)})
 
     def collect(
         self, tasks: Sequence[Task], samples: Sequence[SamplingParams], stream: int, recorder: Recorder
@@ -50,17 +65,43 @@ class Collector:
         fields["reward_model"] = [{"ground_truth": task.ground_truth} for task in tasks]
         fields["uid"] = [f"{stream}-{task.index}" for task in tasks]
         batch = DataProto.from_dict(non_tensors=fields).repeat(len(samples))
-        batch["sampling"] = list(samples) * len(tasks)
+        batch["sampling"] = [self._for_task(params, task, stream != VALIDATION_STREAM) for task in tasks for params in samples]
+        if any(own.temperature for own in self._task_sets.values()):  # The trainer's log-probs must use it too.
+            batch["temperature"] = np.array([params.temperature or 1.0 for params in batch["sampling"]])
         batch["sample"] = np.tile(np.arange(len(samples)), len(tasks))
         turn = 0
         batch["seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"], batch["sample"], turn)
         with recorder.timed("gen"):
-            batch.union(self.actor_rollout.generate_sequences(batch))
+            if self.agents:
+                batch["task"] = [task for task in tasks for _ in samples]
+                batch["group_seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"])
+                batch = self.agents.play(batch, self.actor_rollout, recorder)
+                batch.pop(non_tensor_batch_keys=["task", "group_seed", "request"])
+            else:
+                batch.union(self.actor_rollout.generate_sequences(batch))
         batch.pop(non_tensor_batch_keys=["prompt_ids", "sampling"])
         with recorder.timed("reward"):
-            scored = self.score(batch)
-        recorder.count("reward/failed", len(batch) - len(scored))
+            scored = self._score_episodes(batch) if self.agents else self.score(batch)
+        recorder.count("reward/failed", len(Episodes(batch).last_rows) - len(Episodes(scored).last_rows))
         return scored
+
+    def _score_episodes(self, batch: DataProto) -> DataProto:
+        """Turns keep their rewards. The outcome's, from the loop or else from `score`, goes on the very last token."""
+        episodes, scores = Episodes(batch), batch["turn_rewards"]
+        outcomes, lasts = batch["outcome"][episodes.last_rows], episodes.last_rows
+        given = np.array([outcome["reward"] is not None for outcome in outcomes])
+        rewards = torch.tensor([float(outcome["reward"]) for outcome in outcomes[given]])
+        scores[lasts[given], batch["response_length"][lasts[given]] - 1] += rewards
+        parts: dict[int, Any] = {number: {} for number in np.flatnonzero(given)}
+        batch.pop(["turn_rewards"], ["outcome"])
+        if not given.all():
+            ends = batch[lasts[~given]]
+            ends["episode"] = np.flatnonzero(~given)
+            ends = self.score(ends)
+            scores[lasts[ends["episode"]]] += ends["token_level_scores"]
+            parts |= zip(ends["episode"], ends["reward_parts"], strict=True)
+        batch["token_level_scores"], batch["reward_parts"] = scores, [parts.get(number) for number in episodes.numbers]
+        return batch[np.isin(episodes.numbers, list(parts))]
 
     def score(self, batch: DataProto) -> DataProto:
         reward, lengths = self.config.reward, batch["response_length"]

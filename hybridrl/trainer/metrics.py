@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.columns import Column, blocks, is_uniform, row_counts
 from hybridrl.protocol import DataProto
 
@@ -95,8 +96,10 @@ def batch_metrics(batch: DataProto) -> Metrics:
     held = batch.tensor_columns
     mask, per_token = held["response_mask"], [name for name in ("advantages", "returns", "values") if name in held]
     totals = {"critic/score": "token_level_scores", "critic/rewards": "token_level_rewards"}
+    episodes = Episodes(batch)
+    lasts = episodes.last_rows
     series = {
-        **{name: _Summary(batch.row_sums(column).tolist()) for name, column in totals.items() if column in held},
+        **{name: _Summary(episodes.totals(column)[lasts].tolist()) for name, column in totals.items() if column in held},
         **{name: _Summary(batch[name].tolist()) for name in ("response_length", "prompt_length")},
         **{f"critic/{name}": _over_tokens(mask, held[name]) for name in per_token},
     }
@@ -112,7 +115,7 @@ def batch_metrics(batch: DataProto) -> Metrics:
     if "values" in held and tokens.sum() > 1:
         unexplained = _over_tokens(mask, held["returns"], less=held["values"]).variance
         metrics["critic/vf_explained_var"] = 1 - unexplained / (series["critic/returns"].variance + 1e-5)
-    return metrics | {f"reward/{name}/mean": value for name, value in means(batch["reward_parts"]).items()}
+    return metrics | {f"reward/{name}/mean": value for name, value in means(batch["reward_parts"][lasts]).items()}
 
 
 def validation_metrics(scored: Iterable[tuple[str, float, Mapping[str, float]]], n: int) -> Metrics:

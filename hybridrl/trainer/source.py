@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hybridrl.algorithms import estimator_inputs, select_rows
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config import Config
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
@@ -74,7 +75,7 @@ class SyncSource:
         if not with_baseline:
             return batch
         greedy = batch["sample"] == rollout.n
-        baselines = dict(zip(batch["uid"][greedy], batch.row_sums("token_level_scores")[greedy].tolist(), strict=True))
+        baselines = dict(zip(batch["uid"][greedy], Episodes(batch).totals("token_level_scores")[greedy].tolist(), strict=True))
         batch = batch[~greedy & np.array([uid in baselines for uid in batch["uid"]])]
         batch["reward_baselines"] = torch.tensor([baselines[uid] for uid in batch["uid"]])
         return batch
@@ -82,7 +83,7 @@ class SyncSource:
     def _ranked_by(self, batch: DataProto) -> torch.Tensor:
         metric = self.config.algorithm.filter_groups.metric
         if metric in ("reward", "score", "seq_reward", "seq_final_reward"):
-            return batch.row_sums("token_level_scores")
+            return Episodes(batch).totals("token_level_scores")
         for parts, origin in zip(batch["reward_parts"], batch["origin"], strict=True):
             if metric not in parts:
                 raise RewardError(

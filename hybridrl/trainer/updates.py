@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.columns import row_counts, width_of
 from hybridrl.config.model import UpdateConfig
 from hybridrl.engine import LossFn
@@ -33,10 +34,14 @@ def deal(batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: 
     """The mini-batches of every epoch, in order."""
     mask = batch.tensor_columns["response_mask"]
     tokens, width, size = row_counts(mask), width_of(mask), config.ppo_mini_batch_size * samples_per_prompt
+    episodes = Episodes(batch)
+    count = len(episodes.last_rows)
     random, dealt = np.random.default_rng(seed), []
     for _ in range(config.ppo_epochs):
-        order = random.permutation(len(batch)) if config.shuffle else np.arange(len(batch))
-        for rows in np.split(order, range(size, len(batch), size)):
+        # A mini-batch counts episodes, and takes all their rows.
+        places = (np.argsort(random.permutation(count)) if config.shuffle else np.arange(count))[episodes.numbers]
+        order = np.argsort(places, kind="stable")
+        for rows in np.split(order, np.searchsorted(places[order], np.arange(size, count, size))):
             info = {
                 "dp_size": 1,  # The engine sums over ranks.
                 "batch_num_tokens": int(tokens[rows].sum()),

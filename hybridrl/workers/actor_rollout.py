@@ -9,7 +9,7 @@ from hybridrl.algorithms import update_verdict
 from hybridrl.columns import Stored
 from hybridrl.config import Config
 from hybridrl.config.plan import inference_limit, update_limit
-from hybridrl.engine import LossFn, MicroBatching
+from hybridrl.engine import LossFn, MicroBatching, temperatures
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS
 from hybridrl.engine.device import resolve_dtype
 from hybridrl.protocol import DataProto
@@ -123,7 +123,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.onload(optimizer=True)
         first = batch.meta_info.get("first_update", False)
         metrics: dict[str, Any]
-        metrics, seen = self.engine.forward_backward(batch, loss, self.micro, ("log_probs", "entropy") if first else ())
+        metrics, seen = temperatures.forward_backward(self.engine, batch, loss, self.micro, ("log_probs", "entropy") if first else ())
         if first:
             metrics |= self._compare_with_rollout(batch, seen)
             self.version += 1

@@ -13,7 +13,7 @@ from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
 from hybridrl.config.plan import MicroLimit, update_limit
 from hybridrl.data import load_tokenizer
-from hybridrl.engine import Engine, LossFn, MicroBatching, export
+from hybridrl.engine import Engine, LossFn, MicroBatching, export, temperatures
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Head
 from hybridrl.engine.device import reuse_host_memory
 from hybridrl.engine.fsdp import FSDPEngine
@@ -81,7 +81,7 @@ class ModelWorker(Worker):
     def infer(self, batch: DataProto, **names: str) -> DataProto:
         """`infer(batch, column="output")` returns the model's per-token output as that column."""
         self.onload()
-        outputs = self.engine.infer(batch, list(names.values()), self.infer_micro)
+        outputs = temperatures.infer(self.engine, batch, list(names.values()), self.infer_micro)
         self.offload()
         result = DataProto.from_dict({column: outputs[name] for column, name in names.items() if name != ROUTING})
         for column in (column for column, name in names.items() if name == ROUTING):
@@ -92,7 +92,7 @@ class ModelWorker(Worker):
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
         """One optimizer step on a mini-batch. Every rank returns the loss's metrics and `grad_norm`."""
         self.onload(optimizer=True)
-        metrics, _ = self.engine.forward_backward(batch, loss, self.micro)
+        metrics, _ = temperatures.forward_backward(self.engine, batch, loss, self.micro)
         return metrics | {"grad_norm": self.engine.optimizer_step(lr)}
 
     @register(Dispatch.ONE_TO_ALL)

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -11,7 +12,7 @@ from hybridrl.engine.device import reuse_host_memory
 from hybridrl.protocol import DataProto
 from hybridrl.resharding.choice import choose_transport
 from hybridrl.resharding.manager import Replica
-from hybridrl.rollout import GenerationRequest, Rollout
+from hybridrl.rollout import GenerationRequest, GenerationResult, Rollout
 from hybridrl.rollout.backends import engine_adapter
 from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
 from hybridrl.rollout.native import NativeRollout
@@ -20,6 +21,11 @@ from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.transport.order import Order
 from hybridrl.workers.base import tokenizer_of
 
+if TYPE_CHECKING:
+    from hybridrl.agent.batcher import Batcher
+    from hybridrl.agent.runners import Runners
+
+_REQUEST_COLUMNS = ("prompt_ids", "sampling", "seed", "uid", "task", "group_seed", "request")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
@@ -29,6 +35,7 @@ class RolloutHost(Worker):
     config: Config
     tokenizer: Any
     rollout: Rollout | None = None
+    _runners: "Runners | None" = None
 
     def start_rollout(self, lora_rank: int = 0) -> None:
         roles, data = self.config.actor_rollout_ref, self.config.data
@@ -65,23 +72,50 @@ class RolloutHost(Worker):
         return {name: ",".join(peer[name] for peer in seen[self.rank : self.rank + size]) for name in seen[self.rank]}
 
     def shutdown(self) -> None:
+        if self._runners:
+            self._runners.close()
         if self.rollout:
             self.rollout.close()
 
     @register(
         Dispatch.DP_COMPUTE_PROTO,
-        reads=["prompt_ids", "sampling", "seed", "uid"],
+        reads=_REQUEST_COLUMNS,
         stores=BULK_COLUMNS,
         layout="rollout",
     )
     async def generate_sequences(self, prompts: DataProto) -> DataProto:
-        assert self.rollout is not None
+        """One turn for each row; or, where rows have a `task`, its agent's episode."""
+        if "task" in prompts:
+            return await self._play(prompts)
         roles, data = self.config.actor_rollout_ref, self.config.data
         columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
         requests = [GenerationRequest(*row, with_routing=roles.actor.router_replay.mode == "R3") for row in columns]
-        results = await self.rollout.generate(requests)
-        check_output(roles.rollout.name, requests, results, len(self.tokenizer))
+        results = await self._generate(requests)
         return results_to_batch(requests, results, self.tokenizer, data.max_prompt_length, data.max_response_length)
+
+    async def _generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
+        assert self.rollout is not None
+        results = await self.rollout.generate(requests)
+        check_output(self.config.actor_rollout_ref.rollout.name, requests, results, len(self.tokenizer))
+        return results
+
+    def batcher(self, lockstep: float | None) -> "Batcher":
+        from hybridrl.agent.batcher import Batcher
+
+        assert self.rollout is not None
+        exact = isinstance(self.rollout, NativeRollout) and self.device.type == "cpu"
+        return Batcher(self._generate, self.rollout.abort, float(exact) if lockstep is None else lockstep)
+
+    async def _play(self, prompts: DataProto) -> DataProto:
+        from hybridrl.agent.batch import episodes_to_batch
+        from hybridrl.agent.runners import Job, Runners
+
+        if self._runners is None:
+            batcher = self.batcher(self.config.actor_rollout_ref.rollout.agent.lockstep)
+            self._runners = Runners(self.config, self.tokenizer, batcher, **prompts.meta_info["agents"])
+        seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
+        episodes = await self._runners.play(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
+        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config.data)
 
     @register(Dispatch.ONE_TO_ALL)
     def release_rollout(self) -> None:
@@ -109,6 +143,8 @@ class RolloutHost(Worker):
     @register(Dispatch.ONE_TO_ALL)
     async def revive_rollout(self) -> None:
         """Drop all requests, and restart a server that was lost."""
+        if self._runners:
+            self._runners.cancel()
         if self.rollout:
             await asyncio.to_thread(self.rollout.restart if self.rollout.lost else self.rollout.abort)
 

@@ -16,7 +16,7 @@ from hybridrl.agent.tools.mcp import McpServer
 from hybridrl.config.agent import MultiTurnConfig
 from hybridrl.config.loader import read_yaml
 from hybridrl.errors import ConfigError, did_you_mean
-from hybridrl.registry import load_named
+from hybridrl.user_code import load_named
 
 _HERE = "hybridrl.agent.tools"
 _BUILT_IN = {

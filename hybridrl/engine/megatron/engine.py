@@ -210,6 +210,9 @@ class MegatronEngine(Engine):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         return weights.gather(self.slices, self.catalogue, dtypes or {}, self.offload)
 
+    def set_temperature(self, temperature: float) -> None:
+        self.head.logit_map = replace(self.head.logit_map, temperature=temperature)
+
     def without_adapter(self) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -1,0 +1,54 @@
+"""Passes over a batch whose rows were drawn at different temperatures: one for each temperature."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from hybridrl.engine.base import Engine, LossFn, MicroBatching
+from hybridrl.protocol import DataProto
+
+
+def _parts(engine: Engine, batch: DataProto) -> Iterator[np.ndarray]:
+    """Every rank goes through every rank's temperatures, since passes are collective."""
+    own = np.asarray(batch["temperature"])
+    seen: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(seen, set(own.tolist()))
+    for temperature in sorted(set().union(*seen)) or [1.0]:
+        for each in filter(None, (engine, engine.reference)):
+            each.set_temperature(temperature)
+        yield np.flatnonzero(own == temperature)
+
+
+def _joined(parts: list[tuple[np.ndarray, dict[str, Any]]]) -> dict[str, Any]:
+    order, joined = np.argsort(np.concatenate([rows for rows, _ in parts])), {}
+    for name, first in parts[0][1].items():
+        pieces = [outputs[name] for _, outputs in parts]
+        if torch.is_tensor(first):
+            joined[name] = torch.cat(pieces)[order]
+        else:
+            rows: Any = [row for piece in pieces for row in piece]
+            joined[name] = [rows[i] for i in order]  # type: ignore[assignment]
+    return joined
+
+
+def infer(engine: Engine, batch: DataProto, outputs: Sequence[str], micro: MicroBatching) -> dict[str, Any]:
+    if "temperature" not in batch:
+        return engine.infer(batch, outputs, micro)
+    return _joined([(rows, engine.infer(batch[rows], outputs, micro)) for rows in _parts(engine, batch)])
+
+
+def forward_backward(
+    engine: Engine, batch: DataProto, loss: LossFn, micro: MicroBatching, observe: Sequence[str] = ()
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    if "temperature" not in batch:
+        return engine.forward_backward(batch, loss, micro, observe)
+    totals: dict[str, float] = {}
+    observed = []
+    for rows in _parts(engine, batch):
+        metrics, seen = engine.forward_backward(batch[rows], loss, micro, observe)
+        totals |= {name: totals.get(name, 0) + value for name, value in metrics.items()}
+        observed.append((rows, seen))
+    return totals, _joined(observed)

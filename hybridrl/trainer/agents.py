@@ -1,0 +1,120 @@
+"""The driver's side of agents: which rows have one, the auxiliary models, and episodes as they come back."""
+
+import asyncio
+import functools
+import logging
+import os
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybridrl.config import Config, ConfigError
+from hybridrl.config.entries import auxiliary_models
+from hybridrl.data.errors import column_error
+from hybridrl.data.rows import Row
+from hybridrl.errors import HybridRLError
+from hybridrl.protocol import DataProto
+from hybridrl.reward.chat_client import ChatClient
+from hybridrl.trainer.metrics import Recorder, means
+from hybridrl.trainer.placement import Placement
+
+if TYPE_CHECKING:
+    from hybridrl.agent.catalog import Catalog
+
+logger = logging.getLogger(__name__)
+
+
+class Agents:
+    """A run whose rows are all single turns never imports the agent package."""
+
+    def __init__(self, config: Config, tokenizer: Any, stack: ExitStack) -> None:
+        self._config, self._tokenizer, self._stack = config, tokenizer, stack
+        rollout = self._rollout = config.actor_rollout_ref.rollout
+        for section, key in rollout.agent_files:  # Workers may have another working directory.
+            setattr(section, key, os.path.abspath(getattr(section, key)))
+        self._configured = bool(rollout.multi_turn.enable or rollout.agent.default_agent_loop)
+        self.used = False
+        self.auxiliary: dict[str, ChatClient] = {}
+
+    @functools.cached_property
+    def _catalog(self) -> "Catalog":
+        from hybridrl.agent.catalog import Catalog
+
+        self._stack.callback((catalog := Catalog(self._config)).close)
+        return catalog
+
+    @functools.cached_property
+    def _schemas(self) -> list[dict[str, Any]]:
+        from hybridrl.agent.template import Template
+        from hybridrl.agent.tools.toolbox import schemas_of
+
+        if not (schemas := schemas_of(asyncio.run(self._catalog.toolbox.make()))):
+            raise ConfigError(
+                "The agent has no tools: set tool_config_path or function_tool_path under "
+                "actor_rollout_ref.rollout.multi_turn."
+            )
+        template, chat = Template(self._tokenizer, self._config.data.apply_chat_template_kwargs), [{"role": "user", "content": "Hi"}]
+        if template.render(chat, schemas) == template.render(chat, None):
+            logger.warning("The chat template does not show the tools, so the prompts must describe them.")
+        return schemas
+
+    def plan(self, row: Row) -> tuple[list[dict[str, Any]] | None, bool]:
+        """The tools that a row's prompt shows, and whether the row needs a reward function."""
+        column = self._config.data.agent_key
+        if not (self._configured or row.columns.get(column)):
+            return row.tools, True
+        name = self._catalog.name_for(row.columns)
+        try:
+            loop = self._catalog.loop(name)
+        except ConfigError as error:
+            raise column_error(row.origin, column, str(error)) from None
+        self.used |= name != "single_turn_agent"
+        tools = self._schemas if loop.uses_tools else None
+        return row.tools or tools, not loop.gives_reward
+
+    def start(self, placement: Placement) -> None:
+        """Serve the auxiliary models that have no server yet."""
+        if self._rollout.agent_files and not self.used:
+            logger.warning("No row has an agent. Set multi_turn.enable or agent.default_agent_loop under the rollout.")
+        for name, model in auxiliary_models(self._rollout).items():
+            servers = []
+            if not model.url:
+                from hybridrl.workers.auxiliary import AuxiliaryWorker
+
+                group = placement.group(AuxiliaryWorker, model, own=model.rollout)
+                servers = list(filter(None, group.serve(self._rollout.agent.max_request_mb)))
+            self.auxiliary[name] = ChatClient(model, servers)
+
+    @functools.cached_property
+    def _setup(self) -> dict[str, Any]:
+        from hybridrl.agent import AGENT_LOOPS
+
+        return {"loops": AGENT_LOOPS.export(), "servers": {name: c.servers for name, c in self.auxiliary.items()}}
+
+    def play(self, requests: DataProto, rollout: Any, recorder: Recorder) -> DataProto:
+        """A row for each sample of each request's episode. An episode that failed has none."""
+        requests["request"], requests.meta_info["agents"] = np.arange(len(requests)), self._setup
+        played = rollout.generate_sequences(requests)
+        del requests.meta_info["agents"]
+        played = played[np.lexsort((np.asarray(played["part"]), np.asarray(played["request"])))]
+        batch = requests[np.asarray(played["request"])].union(played)
+        outcomes, firsts = batch["outcome"], np.asarray(batch["part"]) == 0
+        failed = np.array([outcome["error"] is not None for outcome in outcomes])
+        recorder.count("agent/failed", int(failed.sum()))
+        if failed.any():
+            report = (
+                f"{failed.sum()} of {len(requests)} episodes failed on each of {1 + self._rollout.agent.max_retries} "
+                f"tries, first at {batch['origin'][failed][0]}:\n{outcomes[failed][0]['error']}"
+            )
+            if failed.all():
+                raise HybridRLError(report)
+            logger.warning("%s\nThey are left out.", report)
+        counts = [outcome["metrics"] for outcome in outcomes[firsts & ~failed]]
+        zeros = dict.fromkeys((name for count in counts for name in count), 0)
+        recorder.add({f"agent/{name}/mean": value for name, value in means(zeros | count for count in counts).items()})
+        batch["extra_info"] = [
+            info | {"num_turns": outcome["metrics"].get("turns"), "tool_rewards": []} | outcome["extra_info"]
+            for info, outcome in zip(batch["extra_info"], outcomes, strict=True)
+        ]
+        return batch[~failed]

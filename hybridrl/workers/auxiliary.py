@@ -1,0 +1,53 @@
+"""A frozen model that answers chats, as a judge or a simulated user."""
+
+import json
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from hybridrl.agent.endpoint import ChatRequest, Endpoint
+from hybridrl.agent.policy import Policy, Reply
+from hybridrl.agent.template import Template
+from hybridrl.config import Config
+from hybridrl.config.entries import AuxiliaryConfig
+from hybridrl.data import stop_token_ids
+from hybridrl.engine.hf_model import distinct_weights, load_model, load_model_config
+from hybridrl.reward.chat_client import Access
+from hybridrl.rollout import SamplingParams
+from hybridrl.single_controller import Dispatch, register
+from hybridrl.workers.rollout import RolloutWorker
+
+_LONGEST_CHAT = 32768
+
+
+class AuxiliaryWorker(RolloutWorker):
+    """It is the rollout role on a config of its own, behind an endpoint."""
+
+    def __init__(self, own: AuxiliaryConfig) -> None:
+        positions = getattr(load_model_config(own.model).get_text_config(), "max_position_embeddings", _LONGEST_CHAT)
+        config: Any = Config()
+        config.actor_rollout_ref.model, config.actor_rollout_ref.rollout = own.model, replace(own.rollout, free_cache_engine=False)
+        config.data.max_response_length = min(own.max_tokens, positions // 2)
+        config.data.max_prompt_length = min(positions, _LONGEST_CHAT) - config.data.max_response_length
+        super().__init__(config)
+        if self.rollout:
+            self.rollout.load_weights(distinct_weights(load_model(own.model, self.rollout.dtype)), 0)
+        self._template = Template(self.tokenizer, {})
+        self._stops = stop_token_ids(self.tokenizer, own.model.path, trust_remote_code=own.model.trust_remote_code)
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def serve(self, max_request_mb: float) -> Access | None:
+        """On the node's address, where the driver and every replica reach it."""
+        if not self.rollout:
+            return None
+        self._batcher, self._endpoint = self.batcher(lockstep=0), Endpoint(self.address, max_request_mb)
+        await self._endpoint.start()
+        return self._endpoint.admit(self._answer)
+
+    async def _answer(self, request: ChatRequest) -> list[Reply]:
+        temperature = 1.0 if request.temperature is None else request.temperature
+        limit = self.config.data.max_response_length
+        sampling = SamplingParams(limit, temperature, -1, request.top_p or 1.0, tuple(self._stops))
+        seed = zlib.crc32(json.dumps([request.messages, request.seed]).encode())  # So that a run repeats.
+        policy = Policy(self.config, self._template, lambda call: self._batcher.generate(self, call), sampling, seed)
+        return await request.ask(policy)
