@@ -1,0 +1,2 @@
+tools:
+  - class_name: calculator
