@@ -216,7 +216,10 @@ class MegatronEngine(Engine):
     def to(self, device: torch.device | str, *, model: bool = True, optimizer: bool = True) -> None:
         if torch.device(device).type == self.device.type:
             self.offload.fetch(*["model"] * model, *["optimizer"] * optimizer)
-            return
+        else:
+            self._park(model, optimizer)
+
+    def _park(self, model: bool, optimizer: bool) -> None:
         if model:
             self.offload.park("model", (each.tensor for each in self.placements))
         if optimizer and self.optimizer:
@@ -242,7 +245,9 @@ class MegatronEngine(Engine):
     @contextmanager
     def _replacing_weights(self) -> Iterator[None]:
         self.layout.activate()
-        with self.offload.fetched("model", "optimizer"):
-            yield
-            if self.optimizer:
-                self.optimizer.publish()
+        parked = self.offload.parked
+        self.offload.fetch(*parked)
+        yield
+        if self.optimizer:
+            self.optimizer.publish()
+        self._park("model" in parked, "optimizer" in parked)

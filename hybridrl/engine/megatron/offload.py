@@ -1,8 +1,6 @@
 """Parking tensors in host memory. Only their storage moves, so the many views of Megatron's buffers stay valid."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -18,15 +16,12 @@ class Offload:
 
     def park(self, kind: str, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            if tensor.device.type == self.device.type and tensor.ndim:
-                self._park(kind, tensor.untyped_storage())
-
-    def _park(self, kind: str, storage: torch.UntypedStorage) -> None:
-        if storage.nbytes():
-            host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self.device.type != "cpu")
-            host.untyped_storage().copy_(storage)
-            self._parked[storage] = kind, host
-            storage.resize_(0)
+            storage = tensor.untyped_storage()
+            if tensor.device.type == self.device.type and tensor.ndim and storage.nbytes():
+                host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+                host.untyped_storage().copy_(storage)
+                self._parked[storage] = kind, host
+                storage.resize_(0)
 
     def fetch(self, *kinds: str) -> None:
         for storage in [storage for storage, (kind, _) in self._parked.items() if kind in kinds]:
@@ -34,18 +29,12 @@ class Offload:
             storage.resize_(len(host))
             storage.copy_(host.untyped_storage())
 
-    @contextmanager
-    def fetched(self, *kinds: str) -> Iterator[None]:
-        before = [(kind, storage) for storage, (kind, _) in self._parked.items() if kind in kinds]
-        self.fetch(*kinds)
-        try:
-            yield
-        finally:
-            for kind, storage in before:
-                self._park(kind, storage)
+    @property
+    def parked(self) -> set[str]:
+        return {kind for kind, _ in self._parked.values()}
 
     def readable(self, own: Slice) -> Slice:
-        entry: Any = self._parked.get(own.data.untyped_storage())
+        entry = self._parked.get(own.data.untyped_storage())
         if entry is None:
             return own
         return own._replace(data=entry[1].view(own.data.dtype)[own.data.storage_offset() :][: len(own.data)])

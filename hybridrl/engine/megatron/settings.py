@@ -74,6 +74,8 @@ def transformer_config(
         overlap_p2p_comm=layout.chunks > 1,
         batch_p2p_comm=layout.chunks == 1,
     )
+    if cls is MLATransformerConfig:  # The size of a table that we replace, and that must divide among the ranks.
+        defaults["original_max_position_embeddings"] = 2 * layout.cp.size()
     if recompute and "recompute_granularity" not in overrides:
         defaults |= dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
     sizes = support.stage_sizes(hf.num_hidden_layers, megatron, "megatron")

@@ -23,6 +23,7 @@ from megatron.core.dist_checkpointing.strategies.common import COMMON_STATE_FNAM
 from hybridrl.engine.megatron.offload import Offload
 from hybridrl.engine.megatron.optimizer import SlicedOptimizer
 from hybridrl.engine.megatron.placement import Catalogue, Slice
+from hybridrl.engine.sharded_state import StateReader
 from hybridrl.errors import HybridRLError
 
 _FORMAT = 1
@@ -66,9 +67,10 @@ class TrainingState:
         return lambda: None
 
     def load(self, folder: Path) -> None:
-        common, shapes = _SafeCommon().load_common(folder), _shapes(folder)
+        common = _SafeCommon().load_common(folder)
         if not isinstance(common, dict) or common.get("format") != _FORMAT:
             raise HybridRLError(f"{folder} does not hold the state of a Megatron engine in format {_FORMAT}.")
+        shapes = {key: tuple(shape) for key, shape in StateReader(folder).shapes.items()}  # This checks the pickle.
         saved = {key.removeprefix("model."): shape for key, shape in shapes.items() if key.startswith("model.")}
         wanted = {name: part.shape for name, part in self.catalogue.parts.items()}
         if differing := saved.items() ^ wanted.items():
@@ -127,17 +129,6 @@ def _own_row(name: str, state: torch.Tensor, ranks: int) -> ShardedTensor:
 
 def _numbered(tensors: Sequence[ShardedTensor]) -> dict[str, Any]:
     return {f"shard{i}": tensor for i, tensor in enumerate(tensors)}
-
-
-def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    from hybridrl.engine.safe_pickle import check_metadata
-
-    check_metadata(folder)
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    for key, entry in entries.items():
-        if not isinstance(entry, dcp.TensorStorageMetadata):  # The reader would unpickle it without any restriction.
-            raise HybridRLError(f"{folder / '.metadata'} is refused: {key} is not a tensor.")
-    return {key: tuple(entry.size) for key, entry in entries.items()}  # type: ignore[union-attr]
 
 
 class _SafeCommon(TorchCommonLoadStrategy):

@@ -1,0 +1,32 @@
+"""Whole runs, against the same runs under FSDP2."""
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from tests.oracle import relative_error
+from tests.runs import on_pool, train
+from tests.tiny import tiny_tokenizer
+
+
+def test_ppo_with_all_four_roles_in_their_own_layouts(tmp_path, model, ray_pool):
+    path, judge = model("qwen3_moe"), tmp_path / "judge"
+    AutoModelForSequenceClassification.from_pretrained(model("llama"), num_labels=1).save_pretrained(judge)
+    tiny_tokenizer().save_pretrained(judge)
+    common = f"""
+        algorithm.adv_estimator=gae actor.use_kl_loss=true actor.kl_loss_coef=0.5 actor.router_replay.mode=R2
+        reward_model.enable=true reward_model.model.path={judge} reward_model.model.compute_dtype=float32
+        critic.model.compute_dtype=float32 trainer.launcher=ray trainer.n_gpus_per_node=2
+    """.split()
+    layouts = """
+        actor.strategy=megatron critic.strategy=megatron reward_model.strategy=megatron
+        actor.megatron.pipeline_model_parallel_size=2 ref.megatron.expert_model_parallel_size=2
+        critic.megatron.tensor_model_parallel_size=2 reward_model.megatron.context_parallel_size=2
+    """
+    trainer = on_pool(ray_pool(2))
+    expected = train(tmp_path / "fsdp", path, *common, trainer=trainer)
+    actual = train(tmp_path / "megatron", path, *common, *layouts.split(), trainer=trainer)
+    for name in ("critic/score/mean", "actor/grad_norm", "critic/grad_norm", "actor/kl_loss"):
+        assert len(actual.series(name)) == 2
+        assert actual.series(name) == pytest.approx(expected.series(name), rel=1e-3, abs=1e-6), name
+    assert relative_error(actual.change(path), expected.change(path)) < 1e-3
+    assert relative_error(actual.weights("critic"), expected.weights("critic")) < 1e-5

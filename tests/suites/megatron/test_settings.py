@@ -1,0 +1,103 @@
+"""What is refused, and how layers are divided."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from hybridrl.config.model import OptimConfig, TrainedModelConfig
+from hybridrl.engine.megatron.support import check_model, stage_sizes
+from hybridrl.errors import ConfigError, HybridRLError
+from hybridrl.single_controller import WorkerGroup
+from tests.suites.megatron.ranks import FAMILIES, Rank, build, layout
+
+
+def overriding(words="", **fields):
+    return layout(words, override_transformer_config=fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "config", "workers", "message"),
+    [
+        ("gpt2", {}, layout(), 1, "gpt2 model, and not one of llama"),
+        ("llama", {"attention_bias": True}, layout(), 1, "attention_bias"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, layout(), 1, "type dynamic"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, layout(), 1, "quantised"),
+        ("deepseek_v3", {"topk_group": 2}, layout(), 1, "groups of experts"),
+        ("llama", {}, layout("tp2 pp2"), 6, "is 4, which does not divide the 6 workers"),
+        ("llama", {}, layout("tp3"), 3, "32 attention heads"),
+        ("llama", {}, layout("ep2"), 2, "has no experts"),
+        ("llama", {}, layout("vp2"), 2, "needs pipeline_model_parallel_size"),
+        ("llama", {"num_hidden_layers": 3}, layout("pp2 vp2"), 2, "4 stages, for only 3 layers"),
+        ("llama", {}, overriding("pp4", num_layers_in_first_pipeline_stage=4), 4, "do not divide among 4 stages"),
+        ("qwen3_moe", {}, layout("ep3"), 3, "128 experts"),
+        ("qwen3_moe", {}, layout("tp2 ep2"), 2, "is 4, which does not divide the 2 workers"),
+        ("qwen3_moe", {}, layout("tp2", sequence_parallel=False), 2, "sequence_parallel must be true"),
+    ],
+)
+def test_a_model_or_layout_that_cannot_run_is_refused(family, shape, config, workers, message):
+    with pytest.raises(ConfigError, match=f"critic.megatron.*{message}"):
+        check_model(AutoConfig.for_model(family, **shape), config, workers, "critic.megatron")
+
+
+def test_the_largest_model_is_divided_with_short_stages_at_the_ends():
+    config = layout("tp2 pp8 vp2 ep8 etp1")
+    check_model(AutoConfig.for_model("deepseek_v3"), config, 512, "megatron")
+    assert stage_sizes(61, config, "megatron") == [3, *[4] * 13, 3, 3]
+
+
+@pytest.fixture
+def alone(inline_pool):
+    WorkerGroup(inline_pool, Rank)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"recompute_granularty": "full"}, "Did you mean recompute_granularity"),
+        ({"hidden_dropout": 0.1}, "hidden_dropout=0.1 is refused"),
+        ({"recompute_granularity": "some"}, "Megatron refuses"),
+        ({"attention_backend": "fast"}, "takes one of flash"),
+        ({"transformer_impl": "transformer_engine"}, "if installed"),
+    ],
+)
+def test_a_bad_override_is_named(alone, model, fields, message):
+    with pytest.raises(ConfigError, match=message):
+        build(model("llama"), overriding(**fields))
+
+
+def test_what_the_engine_lacks_is_refused(alone, model):
+    from hybridrl.engine.megatron import MegatronEngine
+
+    with pytest.raises(ConfigError, match="LoRA"):
+        MegatronEngine(TrainedModelConfig(path=model("llama"), lora_rank=2), layout(), None, torch.device("cpu"))
+    with pytest.raises(ConfigError, match="Adafactor needs whole matrices"):
+        build(model("llama"), layout(), OptimConfig(optimizer="Adafactor"))
+    with pytest.raises(HybridRLError, match=r"lacks 1 weights, such as score\.weight"):
+        build(model("llama"), layout(), None, head="score")
+
+
+def test_without_the_shim_a_cpu_is_refused_and_the_checks_need_no_megatron():
+    script = """
+import sys, torch, torch.distributed as dist
+import hybridrl.engine.megatron.support
+assert "megatron" not in sys.modules
+from hybridrl.config.megatron import MegatronConfig
+from hybridrl.engine.megatron.layout import Layout
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+Layout(MegatronConfig(), torch.device("cpu"))
+"""
+    environment = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "HybridRLError: strategy=megatron needs CUDA devices" in result.stderr
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_accelerator_check_passes_with_the_local_kernels(alone, family):
+    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts/gpu_checks/megatron.py"))
+    assert family in script["compare"](family, "local", torch.device("cpu"))
