@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from hybridrl.config import Config
 from hybridrl.config.plan import describe_plan
+from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.planner import report
 from hybridrl.planner.advice import advise
 from hybridrl.planner.plan import Planner
@@ -20,11 +21,16 @@ def describe_run(config: Config, device: str, workers: int, columns: Collection[
     config = copy.deepcopy(config)
     config.trainer.n_gpus_per_node = max(1, workers // config.trainer.nnodes)
     planner = Planner(device, columns)
-    plan = planner.plan(config)
+    try:
+        plan = planner.plan(config)
+    except ConfigError:
+        raise
+    except HybridRLError as error:  # The batches can be planned without a model.
+        return [*describe_plan(config, device, workers), f"memory   is not planned. {error}"]
     return [
         *describe_plan(config, device, workers),
         *report.placement(plan),
         *(line for pool in plan.pools for line in report.memory(pool)),
         report.sync(plan),
-        *report.verdict(plan, advise(planner, plan)),
+        *report.verdict(plan, advise(planner, plan) if plan.excess else None),
     ]

@@ -10,15 +10,22 @@ from hybridrl.config import ConfigError
 from hybridrl.config.plan import update_limit
 from hybridrl.planner.plan import Plan, Planner
 from hybridrl.planner.roles import ROLLOUT, Role, limit_keys
+from hybridrl.planner.usage import GIB
 
 Change = dict[str, Any]
 _LEAST_TOKENS, _LEAST_BUCKET_MB, _MOST_NODES = 256, 128, 1024
+DEVICE_MEMORY = "trainer.device_memory_gb"
+_DEVICES_GB = (24, 48, 80, 140, 180, 280)  # The last resort is a larger one of the usual sizes.
 
 
 def advise(planner: Planner, plan: Plan) -> Change | None:
     """Keys and values with which the run fits, and none that it could do without. None if there are none to find."""
-    steps: list[Change] = []
+    larger = [gb for gb in _DEVICES_GB if gb * GIB > plan.generation.memory and plan.roles[0].device != "cpu"]
+    starts = [[], *([{DEVICE_MEMORY: gb}] for gb in larger)]
+    return next(filter(None, (_search(planner, plan, start) for start in starts)), None)
 
+
+def _search(planner: Planner, plan: Plan, steps: list[Change]) -> Change | None:
     def replan(changes: Sequence[Change]) -> Plan | None:
         config = copy.deepcopy(plan.config)
         for key, value in _merged(changes).items():
@@ -29,7 +36,7 @@ def advise(planner: Planner, plan: Plan) -> Change | None:
         except ConfigError:  # It does not divide.
             return None
 
-    current = plan
+    current = replan(steps) or plan
     while current.excess:
         for change in _candidates(current):
             # A change that gains next to nothing would only put off the one that is needed.
@@ -113,12 +120,10 @@ def _smaller_replicas(plan: Plan) -> Iterator[Change]:
     generation, rollout = plan.generation, plan.config.actor_rollout_ref.rollout
     if generation.pool is None:
         return
-    native = rollout.name == "native"
-    served = {f"{ROLLOUT}.name": "vllm"} if native else {}
+    served = {f"{ROLLOUT}.name": "vllm"} if rollout.name == "native" else {}
     if generation.actor.device != "cpu":
-        for size in range(generation.tensor + 1, generation.pool.per_node + 1):
-            if generation.actor.architecture.heads % size == 0:
-                yield served | {f"{ROLLOUT}.tensor_model_parallel_size": size}
+        sizes = range(generation.tensor + 1, generation.pool.per_node + 1)
+        yield from (served | {f"{ROLLOUT}.tensor_model_parallel_size": size} for size in sizes)
     # Then the least cache that holds a few sequences, or one.
     for sequences in (8, 4, 2, 1):
         needed = sequences * generation.longest * generation.token_bytes

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hybridrl.config import Config
+from hybridrl.config import Config, ConfigError
 from hybridrl.planner.activations import FLOAT
-from hybridrl.planner.roles import Pool, Role
+from hybridrl.planner.roles import ROLLOUT, Pool, Role
 from hybridrl.planner.usage import Usage
 from hybridrl.resharding.choice import choose_transport
 from hybridrl.rollout.native.decoder import FAMILIES
@@ -40,6 +40,15 @@ class Generation:
     @property
     def replicas(self) -> int:
         return self.pool.workers // self.tensor if self.pool else len(self.config.actor_rollout_ref.rollout.urls)
+
+    def check(self) -> None:
+        """What vLLM and SGLang would refuse as they start."""
+        model, ranks = self.actor.architecture, self.tensor
+        if self.pool and (model.heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads)):
+            raise ConfigError(
+                f"{ROLLOUT}.tensor_model_parallel_size={ranks} does not divide the model's {model.heads} attention "
+                f"heads and {model.kv_heads} key and value heads."
+            )
 
     def _model_bytes(self, ranks: int) -> float:
         model, width = self.actor.architecture, self.actor.width

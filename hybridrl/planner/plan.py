@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from hybridrl.config import Config
+from hybridrl.config import Config, ConfigError
 from hybridrl.config.checks import check_layout
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.plan import update_limit
@@ -67,14 +67,12 @@ class Planner:
         columns = columns_of(config) if self._columns is None else self._columns
         roles = list_roles(config, self._device, shared, columns, self._read)
         for role in roles:
-            if role.on_megatron:
-                check_model(role.architecture.config, role.megatron, role.pool.workers, role.layout_key)
-            else:
-                check_fsdp(role.architecture.config, role.fsdp, role.pool.workers, role.layout_key)
+            _check(role)
         serving = None if rollout.urls else own_pool("rollout", ROLLOUT, rollout, shared)
         pools = list(dict.fromkeys([shared, *([serving] if serving else []), *(role.pool for role in roles)]))
         memory = self._memory(config, pools)
         generation = Generation(config, roles[0], serving, memory)
+        generation.check()
         return Plan(config, roles, generation, [_plan_pool(config, pool, roles, generation) for pool in pools])
 
     def _read(self, model: ModelConfig, head: Head) -> Architecture:
@@ -92,6 +90,14 @@ class Planner:
         if self._device == detect_device():
             return torch.get_device_module(self._device).get_device_properties(0).total_memory
         return _ABSENT_DEVICE_GB * GIB
+
+
+def _check(role: Role) -> None:
+    if not role.on_megatron:
+        return check_fsdp(role.architecture.config, role.fsdp, role.pool.workers, role.layout_key)
+    if role.architecture.adapters:
+        raise ConfigError(f"{role.model_key}.lora_rank: LoRA is not supported under strategy=megatron.")
+    check_model(role.architecture.config, role.megatron, role.pool.workers, role.layout_key)
 
 
 def _plan_pool(config: Config, pool: Pool, roles: list[Role], generation: Generation) -> PoolPlan:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple
 
 from hybridrl.config.plan import counted
-from hybridrl.planner.advice import Change
+from hybridrl.planner.advice import DEVICE_MEMORY, Change
 from hybridrl.planner.plan import Plan, PoolPlan
 from hybridrl.planner.roles import Pool, Role
 from hybridrl.planner.usage import GIB, size
@@ -103,9 +103,9 @@ def verdict(plan: Plan, advice: Change | None) -> Iterator[str]:
         reasons.append(f"the rollout lacks {size(generation.shortfall)} to hold its weights and one full sequence")
     yield f"verdict  It does not fit: {', and '.join(reasons)}."
     if advice is None:
-        yield "  No change of layout, offloading, micro-batches or nodes mends that. It needs a larger device"
-        yield "  (trainer.device_memory_gb), or a lower data.max_prompt_length or data.max_response_length."
+        yield "  No change of layout, offloading, micro-batches or nodes was found that mends it. It needs more memory,"
+        yield "  a smaller model, or a lower data.max_prompt_length or data.max_response_length."
         return
-    yield "  It fits with:"
+    yield "  It needs larger devices, and then fits with:" if DEVICE_MEMORY in advice else "  It fits with:"
     for key, value in advice.items():
         yield f"    {key}={str(value).lower()}"

@@ -1,7 +1,7 @@
 """The models of a run: which there are, where each runs, and how it is divided there."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -97,7 +97,10 @@ class Role:
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.model.share_prefixes and not self.on_megatron
+        """Megatron gives each sequence its own tokens under Transformer Engine, which a GPU is taken to have."""
+        local = self.megatron.override_transformer_config.get("transformer_impl") == "local"
+        flattened = self.on_megatron and self.device == "cuda" and self.width == 2 and not local
+        return self.model.share_prefixes and self.model.use_remove_padding and not flattened
 
     @property
     def recomputes(self) -> bool:
@@ -128,6 +131,8 @@ def list_roles(config: Config, device: str, shared: Pool, columns: Collection[st
     roles: list[Role] = []
 
     def add(name: str, key: str, model: ModelConfig, head: Head, **rest: Any) -> None:
+        if rest["strategy"] == "megatron":  # It runs transformers' own classes only.
+            model = replace(model, trust_remote_code=False)
         rest = {"model_key": f"{key}.model", "update": None, "device": device} | rest
         roles.append(Role(name, key, model=model, head=head, architecture=read(model, head), **rest))
 

@@ -16,6 +16,8 @@ from hybridrl.planner.roles import Role
 from hybridrl.planner.streams import Stream
 from hybridrl.planner.usage import Usage
 
+_ON_HOST = "optimizer_cpu_offload"
+
 
 class Stage(NamedTuple):
     """A pipeline rank's part of the model. Without a pipeline it is the whole."""
@@ -29,7 +31,11 @@ class ModelMemory:
     def __init__(self, role: Role) -> None:
         self.role, self._model = role, role.architecture
         self._chunks = (role.on_megatron and role.megatron.virtual_pipeline_model_parallel_size) or 1
-        self._moments = optimizer_bytes(role.update.optim) if role.update else 0
+        optim, self._steps_on_host = role.update.optim if role.update else None, False
+        if optim and role.on_megatron:  # There the arguments may be Megatron's own, which the class does not take.
+            self._steps_on_host = role.device != "cpu" and bool(optim.override_optimizer_config.get(_ON_HOST))
+            optim = replace(optim, override_optimizer_config={})
+        self._moments = optimizer_bytes(optim) if optim else 0
         self._states = [(stage, self._state(stage)) for stage in self._stages()]
         self._fullest = max((state for _, state in self._states), key=lambda state: state.total)
 
@@ -40,9 +46,6 @@ class ModelMemory:
         """What waits in host memory meanwhile."""
         resting, full = self.resting(), self._fullest
         return full.weights - resting.weights + full.optimizer - resting.optimizer
-
-    def loaded(self) -> Usage:
-        return replace(self.resting(), weights=self._fullest.weights)
 
     def inferring(self, stream: Stream) -> Usage:
         made = Activations(self.role, stream)
@@ -56,7 +59,8 @@ class ModelMemory:
 
     def updating(self, stream: Stream) -> Usage:
         peaks = (state + self._backward(stage, stream) for stage, state in self._states)
-        return max(peaks, key=lambda usage: usage.total)
+        kept = (replace(usage, optimizer=0) if self._steps_on_host else usage for usage in peaks)
+        return max(kept, key=lambda usage: usage.total)
 
     def _stages(self) -> list[Stage]:
         role, layers = self.role, self._model.layers
@@ -97,7 +101,7 @@ class ModelMemory:
         return Usage(
             0 if moves and layout.param_offload else state.weights,
             state.gradients if keeps_gradients else 0,
-            0 if moves and layout.optimizer_offload else state.optimizer,
+            0 if self._steps_on_host or (moves and layout.optimizer_offload) else state.optimizer,
         )
 
     @property
