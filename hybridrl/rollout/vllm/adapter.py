@@ -34,7 +34,7 @@ class VLLMAdapter(EngineAdapter):
 
     def launch(self, port: int) -> tuple[list[str], dict[str, str]]:
         self._launched = True
-        return launch.arguments(self.spec, port), launch.environment(self.spec)
+        return launch.arguments(self.spec, port), launch.environment(self.spec, self.http.key)
 
     async def ping(self) -> None:
         await self.http.get("/health")

@@ -17,7 +17,7 @@ _REFUSED = {
     for reason, options in {
         "the run decides it": "config model tokenizer dtype host port uds api_key headless ssl_certfile ssl_keyfile "
         "enable_scale_out worker_extension_cls load_format enable_sleep_mode enable_lora max_lora_rank "
-        "enable_return_routed_experts",
+        "enable_return_routed_experts middleware",
         "set actor_rollout_ref.rollout.tensor_model_parallel_size": "tensor_parallel_size",
         "set actor_rollout_ref.rollout.quantization": "quantization quantization_config",
         "a replica is split by tensor only": "pipeline_parallel_size data_parallel_size prefill_context_parallel_size "
@@ -40,6 +40,7 @@ def arguments(spec: ServerSpec, port: int) -> list[str]:
         "host": "127.0.0.1",
         "port": port,
         "enable_scale_out": True,  # The routes that take and give tokens.
+        "middleware": "hybridrl.rollout.vllm.guard.RequireKey",
         "worker_extension_cls": EXTENSION,
         "load_format": "dummy",
         "dtype": str(spec.dtype).removeprefix("torch."),
@@ -88,10 +89,10 @@ def _flag(name: str, value: Any) -> list[str]:
     return [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
 
 
-def environment(spec: ServerSpec) -> dict[str, str]:
+def environment(spec: ServerSpec, key: str) -> dict[str, str]:
     variables = {
         "VLLM_SERVER_DEV_MODE": "1",  # The control routes.
-        "VLLM_API_KEY": "",
+        "VLLM_API_KEY": key,
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

@@ -12,6 +12,7 @@ def shim():
     search_path = [str(Path(__file__).parent / "shim"), os.environ.get("PYTHONPATH")]
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        "HYBRIDRL_ROLLOUT_API_KEY": "key-of-the-tests",  # So that a run can take over a server that a test started.
         # The rest only shorten the start. vLLM takes 15 s to inspect an architecture that is not in its cache.
         "VLLM_CACHE_ROOT": str(Path(sys.prefix, "vllm-cache")),
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",

@@ -53,9 +53,10 @@ def users_server(folder, *flags):
         yield f"http://127.0.0.1:{port}"
 
 
-def call(rollout, path, body=None):
+def call(rollout, path, body=None, key=None):
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(rollout.connection.url + path, data, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key or rollout.connection.key}"}
+    request = urllib.request.Request(rollout.connection.url + path, data, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         return json.load(response)
 

@@ -1,5 +1,7 @@
 """What is vLLM's own: its layout of the weights, its two model runners, FP8, and a server without our extension."""
 
+import urllib.error
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +63,10 @@ class TestTwoWorkers:
         assert config["cache_config"]["enable_prefix_caching"] is False
         assert config["cache_config"]["kv_cache_memory_bytes"] == 32 << 20
         assert config["scheduler_config"]["max_num_seqs"] == 16
+
+    def test_its_control_routes_need_the_key(self, rollout):
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            call(rollout, "/reset_prefix_cache", {}, key="another")
 
     @pytest.mark.parametrize("temperature", [0.001, 2.5])
     def test_a_temperature_that_it_would_change_is_refused(self, rollout, temperature):
