@@ -1,0 +1,1 @@
+"""Generation by SGLang's HTTP server."""

@@ -1,0 +1,122 @@
+"""SGLang's server, with its own options, whose workers can also receive a trainer's weights.
+
+It runs in the engine's environment: `python -m hybridrl.rollout.sglang.serve --model-path ...`.
+"""
+
+import functools
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from hybridrl.errors import HybridRLError
+from hybridrl.transport.receiver import receive
+
+HANDLER = "hybridrl"  # Of `/plugin_weight_update`.
+_ROUTE = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.plugin_weight_update"
+_NOT_IN_CHECKPOINTS = (".k_scale", ".v_scale")
+
+
+def _bits(parameter: torch.Tensor) -> torch.Tensor:
+    return parameter.data.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[parameter.element_size()])
+
+
+def _load(runner: Any, weights: Iterator[tuple[str, torch.Tensor]]) -> None:
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+    updater, model = runner.weight_updater, runner.model
+    if reason := updater.load_rejection("plugin_weight_update"):
+        raise HybridRLError(reason)
+    updater.begin_weight_update()
+    # A model's loader skips what it does not know, and reports nothing. So every number is first marked with
+    # a NaN of all ones, which also shows a missing expert or a missing part of a fused projection.
+    expected = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and not name.endswith(_NOT_IN_CHECKPOINTS)
+    }
+    for parameter in expected.values():
+        _bits(parameter).fill_(-1)
+    with updater.weight_scope(), set_default_torch_dtype(runner.model_config.dtype), torch.no_grad():
+        DefaultModelLoader.load_weights_only(model, weights, torch.device(runner.device))
+    missing = [name for name, parameter in expected.items() if (_bits(parameter) == -1).any()]
+    if reason := updater.end_weight_update(run_post_load=False):
+        raise HybridRLError(reason)
+    if missing:
+        raise HybridRLError(f"The update did not fill {len(missing)} of the parameters: {', '.join(missing[:8])}")
+
+
+def _settings(runner: Any) -> dict[str, Any]:
+    """What `/server_info` does not show."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.sampler import SGLANG_RETURN_ORIGINAL_LOGPROB
+
+    config = runner.model_config
+    return {
+        "dtype": str(config.dtype).removeprefix("torch."),
+        "quantization": config.quantization,
+        "raw_log_probs": SGLANG_RETURN_ORIGINAL_LOGPROB,
+        "routing_shape": [getattr(config.hf_text_config, n, 0) for n in ("num_hidden_layers", "num_experts_per_tok")],
+        "expert_layers": sorted({part.layer_id for part in runner.model.modules() if isinstance(part, FusedMoE)}),
+    }
+
+
+def _receive(runner: Any, rank: int, order: dict[str, Any]) -> dict[str, Any]:
+    device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
+    return receive(order, rank, device, functools.partial(_load, runner))
+
+
+def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    """Runs in every worker. SGLang's own handlers could neither stream the weights nor return a receipt."""
+    from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
+
+    if request.handler != HANDLER:
+        return original(manager, request)
+    group = manager.tp_cpu_group
+    rank, answer, failure = group.rank(), None, None
+    try:
+        manager.scheduler.wait_for_launched_forward()
+        runner, order = manager.tp_worker.model_runner, request.payload.get("order")
+        answer = _receive(runner, rank, json.loads(order)) if order else _settings(runner)
+    except Exception as error:
+        logging.getLogger(__name__).exception("The weight update failed")
+        failure = f"Worker {rank}: {type(error).__name__}: {error}"
+    # Only the first worker's reply is sent.
+    outcomes: list[Any] = [None] * group.size()
+    torch.distributed.all_gather_object(outcomes, (answer, failure), group=group)
+    if failures := [failure for _, failure in outcomes if failure]:
+        return PluginWeightUpdateReqOutput(success=False, message="\n".join(failures))
+    return PluginWeightUpdateReqOutput(success=True, message=json.dumps([answer for answer, _ in outcomes]))
+
+
+def _run_worker(*args: Any, **kwargs: Any) -> None:
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(_ROUTE, _update, HookType.AROUND)  # The worker applies it with its plugins' hooks.
+    run_scheduler_process(*args, **kwargs)
+
+
+def main() -> None:
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    load_plugins()
+    arguments = prepare_server_args(sys.argv[1:])
+    arguments.resolve_once()
+    from sglang.srt.entrypoints.http_server import launch_server  # Resolving sets variables that it reads on import.
+
+    try:
+        launch_server(arguments, run_scheduler_process_func=_run_worker)
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""A plugin of SGLang 1.0.1, and so loaded by its processes alone, that stands in for what needs CUDA."""
+
+import functools
+import multiprocessing
+from types import SimpleNamespace
+
+import torch
+
+
+def _block_fp8_linear(input, weight, block_size, weight_scale, input_scale=None, bias=None, **_):
+    """Unlike the kernel, it leaves the activations unrounded."""
+    scales = weight_scale.repeat_interleave(block_size[0], 0).repeat_interleave(block_size[1], 1)
+    whole = weight.float() * scales[: weight.shape[0], : weight.shape[1]]
+    return torch.nn.functional.linear(input, whole.to(input.dtype), bias)
+
+
+def _unpinned(factory):
+    return functools.wraps(factory)(lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs))
+
+
+def install():
+    if multiprocessing.parent_process() is None:  # The HTTP server computes nothing.
+        return
+    from sglang.srt.layers.quantization import fp8, fp8_utils
+
+    torch.cuda.synchronize = lambda device=None: None  # After memory is released.
+    # LoRA and routed experts ask for pinned memory.
+    torch.Tensor.pin_memory = lambda self: self
+    torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+    torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
+    # FP8's CPU branch packs weights for AMX kernels. This takes a GPU's branch, with its one kernel replaced.
+    fp8._is_cpu = False
+    fp8_utils.triton_w8a8_block_fp8_linear = _block_fp8_linear

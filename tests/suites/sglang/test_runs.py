@@ -1,0 +1,5 @@
+from tests.suites.engine_runs import EngineRuns
+
+
+class TestRuns(EngineRuns):
+    backend = "sglang"
