@@ -142,4 +142,6 @@ def environment(spec: ServerSpec, key: str) -> dict[str, str]:
     }
     if spec.device == "cpu":
         variables["SGLANG_USE_CPU_ENGINE"] = "1"
+    elif spec.sleeps:  # The memory saver cannot work with the expandable segments that a trainer may use.
+        variables |= dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), "expandable_segments:False")
     return variables

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 SHIMMED = "1.0.1"
 MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe"}
@@ -29,6 +30,7 @@ def shim_variables(cache):
 @pytest.fixture(scope="session", autouse=True)
 def shim(tmp_path_factory):
     assert importlib.metadata.version("sglang") == SHIMMED, f"The shim was written for SGLang {SHIMMED}."
+    torch.set_num_threads(1)  # An engine's workers take this over, and would fight for the cores.
     with pytest.MonkeyPatch.context() as patch:
         for name, value in shim_variables(tmp_path_factory.mktemp("sglang")).items():
             patch.setenv(name, value)

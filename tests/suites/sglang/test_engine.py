@@ -1,5 +1,6 @@
 import contextlib
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -36,13 +37,14 @@ def assert_matches(rollout, model, tolerance=5e-4):
 
 class TestTwoWorkers(RolloutContract):
     backend = "sglang"
+    shape: ClassVar[dict] = {"intermediate_size": 64}  # On CPU, SGLang pads a worker's share to a multiple of 32.
 
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, tiny, dumps):
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("HYBRIDRL_ROLLOUT_API_KEY")  # A server that we start needs none from the user.
-            path = tiny("llama", vocab_size=PADDED_VOCAB)
+            path = tiny("llama", vocab_size=PADDED_VOCAB, **cls.shape)
             with started(path, dumps, {"sleeps": True}, tensor_model_parallel_size=2) as engine:
                 yield engine
 
@@ -93,7 +95,7 @@ class TestTwoWorkers(RolloutContract):
 
 
 def test_experts_arrive_exactly_and_their_routing_is_that_of_transformers(tiny, dumps):
-    shape = {"num_hidden_layers": 3}
+    shape = {"num_hidden_layers": 3, "moe_intermediate_size": 32}
     model, path = tiny_model("qwen3_moe", **shape), tiny("qwen3_moe", **shape)
     with started(path, dumps, {"with_routing": True}) as rollout:
         rollout.load_weights(distinct_weights(model), 0)
@@ -126,11 +128,11 @@ def test_a_stock_server_takes_whole_checkpoints(tiny, dumps, monkeypatch):
         return ["-m", "sglang.launch_server", *arguments[2:]], variables
 
     monkeypatch.setattr(SGLangAdapter, "launch", launch)
-    path = tiny("llama", vocab_size=PADDED_VOCAB)
+    path = tiny("llama", vocab_size=PADDED_VOCAB, **TestTwoWorkers.shape)
     with started(path, dumps) as rollout:
         assert not rollout.has_receiver
         for seed in (0, 1):
-            model = RolloutContract.model(seed)
+            model = TestTwoWorkers.model(seed)
             rollout.load_weights(distinct_weights(model), seed)
             assert_holds(rollout, dumps, dict(distinct_weights(model)))
             assert_matches(rollout, model)
