@@ -150,7 +150,7 @@ def _embedded_ray(cpus: int) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = False  # The variable above was read when Ray was imported.
         stack.callback(ray.shutdown)
         stack.callback(report_processes)
-        with environment({"HOME": home}):
+        with environment({"HOME": home}), _own_process_groups():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -165,6 +165,20 @@ def _embedded_ray(cpus: int) -> Iterator[None]:
             yield
         finally:
             _embedded = False
+
+
+@contextlib.contextmanager
+def _own_process_groups() -> Iterator[None]:
+    """For the processes that Ray starts, so that a SIGTERM to the driver's group leaves it the workers to save with."""
+    from ray._private import services
+
+    plain: Any = services.ConsolePopen
+    if sys.platform == "linux":  # Elsewhere Ray needs the shared group, to end them when the driver dies.
+        services.ConsolePopen = functools.partial(plain, process_group=0)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = plain
 
 
 @contextlib.contextmanager
