@@ -29,7 +29,10 @@ def checkpoint_names(hf_config: Any, stream: Weights) -> Iterator[tuple[str, tor
         return iter(stream)
     if (key := hf_config.to_json_string(use_diff=False)) not in _architectures:
         with parameters_on_meta():
-            _architectures[key] = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
+        if type(model.config) is not type(hf_config):  # The text part of a larger model, whose files prefix its names.
+            model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+        _architectures[key] = model
     return _as_stored(_architectures[key], stream)
 
 
@@ -73,7 +76,7 @@ def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) 
         save_file(tensors, folder / f"model-{len(contents)}.safetensors.part", metadata={"format": "pt"})
         contents.append(list(tensors))
         total += sum(tensor.nbytes for tensor in tensors.values())
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = SAFE_WEIGHTS_NAME if len(contents) == 1 else f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / f"model-{number}.safetensors.part").rename(folder / file)

@@ -150,7 +150,7 @@ def meta_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
 def parameters_on_meta() -> Iterator[None]:
     """Buffers stay real: many, such as rotary frequencies, are computed as the model is built and are in no file."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with no_init_weights(), register_module_parameter_registration_hook(to_meta):

@@ -39,10 +39,14 @@ def _sharded(root: nn.Module) -> list[FSDPModule]:
 
 def reset(root: nn.Module) -> None:
     """Free gathered weights and forget the pass, which no backward pass will finish."""
-    if isinstance(root, FSDPModule):
-        root.reset_iter_state()
+    if not isinstance(root, FSDPModule):
+        return
     for sharded in _sharded(root):
         sharded.reshard()
+    gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
+    root.reset_iter_state()
+    for parameter, gradient in gradients:  # Since torch 2.15, that also drops those of finished passes.
+        parameter.grad = gradient
 
 
 def sync_replicas(root: nn.Module, wanted: bool) -> None:

@@ -78,6 +78,18 @@ def test_a_layout_gives_the_plain_gradient(four, tiny, family, layout):
     assert sum(held) == model.num_parameters() * 4 // layout.get("fsdp_size", 4)
 
 
+def test_inference_between_two_passes_keeps_the_gradient(four, tiny):
+    path = tiny("llama")
+
+    def run():
+        engine = build(path, fsdp_size=2)
+        engine.forward_backward(own_rows(engine, BATCH[:4]), Loss())
+        engine.infer(own_rows(engine, BATCH))
+        return step(engine, BATCH[4:])[0]
+
+    assert relative_error(four(run)[0], oracle(plain(path), BATCH)[0]) < 1e-4
+
+
 def test_every_stretch_scales_its_rotary_embedding_alike(four, tiny):
     rope = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 4, long_factor=[4.0] * 4, factor=2.0)
     path = tiny("llama")

@@ -1,5 +1,6 @@
 """Running a model a step at a time, by the fastest route that gives its plain forward's logits."""
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -77,6 +78,9 @@ class ModelCacheRunner:
         self.model = model
         self.bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize  # An estimate.
         self.groups: list[tuple[Any, int]] = []
+        # What the cache is called depends on the model and on the version of transformers.
+        arguments = inspect.signature(model.forward).parameters
+        self._cache = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.model.device)
@@ -85,8 +89,9 @@ class ModelCacheRunner:
         logits = []
         for prompt, size in zip(prompts, sizes, strict=True):
             output = self.model(self._tensor(prompt)[None], use_cache=True)
-            output.cache.reorder_cache(self._tensor([0] * size))
-            self.groups.append((output.cache, size))
+            cache = getattr(output, self._cache)
+            cache.reorder_cache(self._tensor([0] * size))
+            self.groups.append((cache, size))
             logits.append(output.logits[0, -1].clone())
         return torch.stack(logits)
 
@@ -97,7 +102,8 @@ class ModelCacheRunner:
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
         parts = self._tensor(tokens)[:, None].split([size for _, size in self.groups])
         outputs = (
-            self.model(part, cache=cache, use_cache=True) for (cache, _), part in zip(self.groups, parts, strict=True)
+            self.model(part, use_cache=True, **{self._cache: cache})
+            for (cache, _), part in zip(self.groups, parts, strict=True)
         )
         return torch.cat([output.logits[:, -1] for output in outputs])
 
