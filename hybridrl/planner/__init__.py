@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from hybridrl.config import Config
 from hybridrl.config.plan import describe_plan
-from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.planner import report
 from hybridrl.planner.advice import advise
 from hybridrl.planner.plan import Planner
@@ -21,12 +20,7 @@ def describe_run(config: Config, device: str, workers: int, columns: Collection[
     config = copy.deepcopy(config)
     config.trainer.n_gpus_per_node = max(1, workers // config.trainer.nnodes)
     planner = Planner(device, columns)
-    try:
-        plan = planner.plan(config)
-    except ConfigError:
-        raise
-    except HybridRLError as error:  # The batches can be planned without a model.
-        return [*describe_plan(config, device, workers), f"memory   is not planned. {error}"]
+    plan = planner.plan(config)
     return [
         *describe_plan(config, device, workers),
         *report.placement(plan),

@@ -9,7 +9,7 @@ from typing import Any
 from hybridrl.config import ConfigError
 from hybridrl.config.plan import update_limit
 from hybridrl.planner.plan import Plan, Planner
-from hybridrl.planner.roles import ROLLOUT, Role, limit_keys
+from hybridrl.planner.roles import ACTOR, REF, ROLLOUT, Role, limit_keys
 from hybridrl.planner.usage import GIB
 
 Change = dict[str, Any]
@@ -74,8 +74,7 @@ def _candidates(plan: Plan) -> Iterator[Change]:
     if rollout.sync.bucket_mb >= 2 * _LEAST_BUCKET_MB:
         yield {f"{ROLLOUT}.sync.bucket_mb": rollout.sync.bucket_mb / 2}
     yield from _smaller_replicas(plan)
-    for role in plan.roles:
-        yield from _wider(role)
+    yield from _wider(plan.roles)
     if rollout.name != "native" and not rollout.quantization and plan.roles[0].device == "cuda":
         yield {f"{ROLLOUT}.quantization": "fp8"}
     yield from _more_nodes(plan)
@@ -135,17 +134,25 @@ def _smaller_replicas(plan: Plan) -> Iterator[Change]:
             yield {f"{ROLLOUT}.gpu_memory_utilization": math.ceil(share * 20) / 20}
 
 
-def _wider(role: Role) -> Iterator[Change]:
-    """Split the model, or its sequences, over more of the workers that it has."""
-    key, layout = role.layout_key, role.layout
+def _wider(roles: Sequence[Role]) -> Iterator[Change]:
+    """Split a model, or its sequences, over more of the workers that it has."""
+    teams: dict[Any, list[Role]] = {}
+    for role in roles:  # A reference that is divided as the actor is stays so, since the exact KL needs that.
+        team = role.key if role.key not in (ACTOR, REF) else (role.pool, role.tensor, role.pipeline, role.context)
+        teams.setdefault(team, []).append(role)
+    for together in teams.values():
+        for name, size in _larger_sizes(together[0]):
+            yield {f"{role.layout_key}.{name}": size for role in together}
+
+
+def _larger_sizes(role: Role) -> Iterator[tuple[str, int]]:
     if not role.on_megatron:
-        sizes = range(role.context + 1, role.pool.per_node + 1)
-        yield from ({f"{key}.ulysses_sequence_parallel_size": size} for size in sizes)
+        yield from (("ulysses_sequence_parallel_size", n) for n in range(role.context + 1, role.pool.per_node + 1))
         return
-    for name in ("expert_model", "tensor_model", "pipeline_model", "context"):
-        size = 2 * layout[f"{name}_parallel_size"]
-        if name != "tensor_model" or role.pool.per_node % size == 0:
-            yield {f"{key}.{name}_parallel_size": size}
+    for kind in ("expert_model", "tensor_model", "pipeline_model", "context"):
+        size = 2 * role.layout[name := f"{kind}_parallel_size"]
+        if kind != "tensor_model" or role.pool.per_node % size == 0:
+            yield name, size
 
 
 def _more_nodes(plan: Plan) -> Iterator[Change]:
@@ -155,5 +162,5 @@ def _more_nodes(plan: Plan) -> Iterator[Change]:
         doubled = {f"{pool.key}.nnodes": 2 * pool.nodes}
         yield doubled
         # More copies of a Megatron model make none of them smaller.
-        for role in (role for role in plan.roles if role.pool == pool and role.on_megatron):
-            yield from (doubled | change for change in _wider(role))
+        wider = _wider([role for role in plan.roles if role.pool == pool and role.on_megatron])
+        yield from (doubled | change for change in wider)

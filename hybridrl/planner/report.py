@@ -1,7 +1,6 @@
 """A plan in words."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 
 from hybridrl.config.plan import counted
 from hybridrl.planner.advice import DEVICE_MEMORY, Change
@@ -73,7 +72,7 @@ def memory(pool: PoolPlan) -> Iterator[str]:
     yield f"memory   {_name(pool.pool)}: estimated {unit} on its fullest device ({room})"
     yield f"  {'':14}" + "".join(f"{name:>{len(name) + 3}}" for name in _COLUMNS)
     for phase, usage in pool.phases.items():
-        cells = zip((*astuple(usage), usage.total), _COLUMNS, strict=True)
+        cells = zip((*usage.parts, usage.total), _COLUMNS, strict=True)
         row = "".join(f"{f'{value / scale:.1f}' if value else '-':>{len(name) + 3}}" for value, name in cells)
         yield f"  {phase:14}{row}{'  too much' if usage.total > pool.usable else ''}"
     if pool.offloaded:

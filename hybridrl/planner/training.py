@@ -53,7 +53,8 @@ class ModelMemory:
         def peak(stage: Stage, state: Usage) -> Usage:
             working = max(*map(made.forward, set(stage.layers)), made.head(False) if stage.last else 0)
             held = replace(self._resident(state), weights=state.weights)
-            return held + Usage(activations=working + made.masks, buckets=self._gathered())
+            working += made.masks
+            return held + Usage(activations=working, buckets=max(self._gathered(), self._starting() - working))
 
         return max((peak(*pair) for pair in self._states), key=lambda usage: usage.total)
 
@@ -116,8 +117,13 @@ class ModelMemory:
         role, model = self.role, self._model
         sizes, ends = [layer.parameters for layer in model.layers], model.embedding + model.output
         layers = max(sizes) if role.fsdp.reshard_after_forward else sum(sizes)
-        arriving = max(ends, 2 * max(sizes)) if role.shards > 1 else 0
+        arriving = 2 * max(sizes) if role.shards > 1 else 0
         return role.width * (ends + layers + arriving)
+
+    def _starting(self) -> float:
+        """As a pass begins, the two ends are there twice: as they arrived, and unpacked."""
+        ends = self._model.embedding + self._model.output
+        return self._gathered() + ends * self.role.width * (self._gathers and self.role.shards > 1)
 
     def _backward(self, stage: Stage, stream: Stream) -> Usage:
         """Activations at their own peak, and as buckets whatever the pass needs beyond that at its worst moment."""
@@ -129,7 +135,8 @@ class ModelMemory:
         in_layer = held + max(made.backward(x) + recomputes * made.kept(x) for x in kinds)
         head, layer, end = self._in_transit(stage)
         activations = max(in_head, in_layer)
-        return Usage(activations=activations, buckets=max(in_head + head, in_layer + layer, end) - activations)
+        worst = max(self._starting(), in_head + head, in_layer + layer, end)
+        return Usage(activations=activations, buckets=worst - activations)
 
     def _in_flight(self, stage: Stage, count: int) -> float:
         """The micro-batches between their forward and backward passes on this stage, in Megatron's schedules."""

@@ -1,6 +1,6 @@
 """Bytes on one device, by kind."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 GIB = 2**30
 
@@ -15,11 +15,15 @@ class Usage:
     buckets: float = 0  # Weights and gradients on their way: gathered, being reduced, or being sent.
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Usage(*(a + b for a, b in zip(self.parts, other.parts, strict=True)))
+
+    @property
+    def parts(self) -> tuple[float, ...]:
+        return tuple(vars(self).values())
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return sum(self.parts)
 
 
 def size(count: float) -> str:

@@ -1,0 +1,210 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hybridrl.config import ConfigError, load_config
+from hybridrl.config.plan import workers_on_own_pools
+from hybridrl.planner import describe_run
+from hybridrl.planner.plan import Planner
+from hybridrl.trainer.cli import run
+from tests.runs import SHORT
+from tests.tiny import FAMILIES, tiny_model
+
+ROOT = Path(__file__).parents[2]
+LARGE = ROOT / "examples/large"
+SMALL, MEDIUM, HUGE = "qwen2.5-7b", "llama-3.3-70b", "deepseek-v3"
+# As their makers count them.
+PARAMETERS = {SMALL: 7_615_616_512, MEDIUM: 70_553_706_496, HUGE: 671_026_404_352}
+GIB = 2**30
+PLANNER = Planner("cuda")
+
+
+def configure(model, settings=""):
+    common = f"""data.train_files=absent model.path={LARGE / model} algorithm.adv_estimator=grpo rollout.n=8
+        data.max_prompt_length=1024 data.max_response_length=4096 trainer.n_gpus_per_node=8"""
+    words = f"{common} {settings}".split()
+    return load_config([f"actor_rollout_ref.{word}" if word.startswith(tuple(SHORT)) else word for word in words])
+
+
+def plan(model, settings=""):
+    return PLANNER.plan(configure(model, settings))
+
+
+def phases(model, settings=""):
+    return plan(model, settings).pools[0].phases
+
+
+def describe(model, settings=""):
+    config = configure(model, settings)
+    return "\n".join(describe_run(config, "cuda", config.trainer.nnodes * config.trainer.n_gpus_per_node))
+
+
+@pytest.mark.parametrize("model", PARAMETERS)
+def test_parameters_are_counted_from_the_config(model):
+    assert plan(model).roles[0].architecture.parameters == PARAMETERS[model]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_planned_from_its_config_alone(tmp_path, family):
+    model = tiny_model(family)
+    model.config.save_pretrained(tmp_path)
+    update = phases(tmp_path, "trainer.n_gpus_per_node=1")["actor update"]
+    assert update.weights == sum(parameter.nbytes for parameter in model.parameters())
+    assert update.optimizer == pytest.approx(2 * update.weights, rel=1e-3) and update.activations > 0
+
+
+def test_an_absent_gpu_has_bfloat16_and_80_gib():
+    planned = plan(SMALL)
+    assert planned.pools[0].memory == 80 * GIB and planned.generation.weights == 2 * PARAMETERS[SMALL]
+    assert plan(SMALL, "model.compute_dtype=float32").generation.weights == 4 * PARAMETERS[SMALL]
+
+
+def test_offloading_and_sleep_decide_what_is_there_in_a_phase():
+    copy, shard = 2 * PARAMETERS[SMALL], 4 * PARAMETERS[SMALL] / 8
+    plain = phases(SMALL)
+    assert plain["generation"].weights == copy + shard and plain["actor update"].weights == shard
+    assert plain["generation"].optimizer > 0 == plain["generation"].gradients
+    away = phases(SMALL, "actor.fsdp_config.param_offload=true actor.fsdp_config.optimizer_offload=true")
+    assert (away["generation"].weights, away["generation"].optimizer) == (copy, 0)
+    assert (away["log-probs"].weights, away["log-probs"].optimizer) == (shard, 0)
+    assert away["actor update"] == plain["actor update"]
+    awake = phases(SMALL, "rollout.name=vllm rollout.free_cache_engine=false")
+    assert awake["actor update"].weights == copy + shard
+    assert awake["actor update"].kv_cache == awake["generation"].kv_cache > 0
+
+
+def test_hybrid_sharding_keeps_a_copy_on_each_node():
+    hybrid = phases(SMALL, "trainer.nnodes=4 actor.fsdp_config.fsdp_size=8")["actor update"]
+    assert hybrid.weights == phases(SMALL)["actor update"].weights
+    assert hybrid.weights == 4 * phases(SMALL, "trainer.nnodes=4")["actor update"].weights
+
+
+def test_megatron_divides_the_weights_by_layout_and_the_optimizer_by_all():
+    layout = "trainer.nnodes=8 actor.strategy=megatron actor.megatron.tensor_model_parallel_size=4"
+    layout += " actor.megatron.pipeline_model_parallel_size=2"
+    update, count = phases(MEDIUM, layout)["actor update"], PARAMETERS[MEDIUM]
+    assert (update.weights, update.gradients) == pytest.approx((2 * count / 8, 4 * count / 8), rel=0.001)
+    assert update.optimizer == pytest.approx(12 * count / 64, rel=0.001)
+    whole = phases(MEDIUM, f"{layout} actor.megatron.use_distributed_optimizer=false")["actor update"]
+    assert whole.optimizer == pytest.approx(8 * update.optimizer)
+    assert "about 256 sequences on each of 8 data-parallel ranks" in describe(MEDIUM, layout)
+
+
+@pytest.mark.parametrize("setting", ["model.enable_gradient_checkpointing=false", "model.use_fused_kernels=false"])
+def test_recomputation_and_the_chunked_output_layer_save_activations(setting):
+    assert phases(SMALL, setting)["actor update"].activations > 3 * phases(SMALL)["actor update"].activations
+
+
+def test_latent_attention_is_cached_small_by_servers_only():
+    assert plan(HUGE, "rollout.name=sglang rollout.tensor_model_parallel_size=8").generation.token_bytes == 61 * 576 * 2
+    assert plan(HUGE).generation.token_bytes == 61 * 128 * (192 + 128) * 2
+
+
+def test_a_sync_moves_the_weights_in_their_form_or_only_what_lora_changed():
+    def moved(settings):
+        return plan(SMALL, settings).generation.sync()
+
+    whole = moved("rollout.name=vllm rollout.tensor_model_parallel_size=2 rollout.sync.bucket_mb=100")
+    assert (whole.transport, whole.payload, whole.receivers) == ("ipc", 2 * PARAMETERS[SMALL], 8)
+    assert whole.sending == 200 * 2**20 + 2 * 152064 * 3584
+    tables = 2 * 152064 * 3584
+    assert moved("rollout.name=vllm rollout.quantization=fp8").payload == pytest.approx(
+        PARAMETERS[SMALL] + tables, rel=0.001
+    )
+    lora = "model.lora_rank=8 model.target_modules=[q_proj]"
+    assert moved(f"{lora} rollout.name=vllm").payload == 28 * 2 * 8 * 3584 * 4
+    assert moved(f"{lora} rollout.enable_resource_pool=true").payload == 28 * 3584**2 * 2
+    assert phases(SMALL, lora)["actor update"].gradients == 28 * 2 * 8 * 3584 * 4 / 8
+
+
+def test_every_role_is_placed_and_has_its_phases():
+    settings = f"""algorithm.adv_estimator=gae actor.use_kl_loss=true reward_model.enable=true
+        reward_model.model.path={LARGE / SMALL} critic.enable_resource_pool=true critic.n_gpus_per_node=4
+        rollout.name=sglang rollout.enable_resource_pool=true rollout.nnodes=2 rollout.n_gpus_per_node=4
+        rollout.tensor_model_parallel_size=2"""
+    assert {each.pool.name: list(each.phases) for each in plan(SMALL, settings).pools} == {
+        "actor": ["reward", "log-probs", "actor update", "sync"],
+        "rollout": ["generation", "sync"],
+        "critic": ["log-probs", "critic update"],
+    }
+    assert workers_on_own_pools(configure(SMALL, settings)) == 12
+    text = describe(SMALL, settings)
+    assert "4 replicas x tensor 2" in text and "by collective" in text and re.search(r"\n +ref +7.62B", text)
+    assert "your servers: vllm, 1 replica" in describe(SMALL, "rollout.name=vllm rollout.urls=[http://127.0.0.1:1]")
+
+
+def test_a_recipe_can_ask_for_the_reference_policy():
+    lines = [describe_run(configure(SMALL), "cuda", 8, columns) for columns in (None, {"ref_log_prob"})]
+    assert [any(line.startswith("    ref ") for line in each) for each in lines] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("actor.fsdp_config.fsdp_size=3", "fsdp_size=3"),
+        ("actor.fsdp_config.ulysses_sequence_parallel_size=8", "28 attention heads"),
+        ("actor.strategy=megatron actor.megatron.pipeline_model_parallel_size=3", "8 workers"),
+        ("actor.strategy=megatron model.lora_rank=8", "LoRA"),
+        ("rollout.name=vllm rollout.tensor_model_parallel_size=8", "28 attention heads"),
+    ],
+)
+def test_a_layout_that_cannot_run_is_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        describe(SMALL, settings)
+
+
+def test_the_reference_is_told_to_keep_the_actors_layout():
+    settings = "trainer.nnodes=8 actor.strategy=megatron actor.use_kl_loss=true actor.kl_loss_type=full"
+    text = describe(MEDIUM, settings)
+    actor, ref = (re.findall(rf"{role}\.megatron\.(\w+_size=\d+)", text) for role in ("actor", "ref"))
+    assert actor and actor == ref
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "expected"),
+    [
+        (SMALL, "model.enable_gradient_checkpointing=false", "enable_gradient_checkpointing=true"),
+        (SMALL, "actor.ppo_micro_batch_size_per_gpu=128", "ppo_micro_batch_size_per_gpu="),
+        (SMALL, "rollout.name=vllm rollout.gpu_memory_utilization=0.95", "gpu_memory_utilization="),
+        (SMALL, "rollout.kv_cache_mb=1", "kv_cache_mb="),
+        (SMALL, "algorithm.adv_estimator=gae actor.use_kl_loss=true trainer.device_memory_gb=24", "offload=true"),
+        (MEDIUM, "trainer.nnodes=8 data.max_response_length=100000", "ulysses_sequence_parallel_size="),
+        (MEDIUM, "actor.strategy=megatron algorithm.adv_estimator=gae actor.use_kl_loss=true", "trainer.nnodes="),
+        (HUGE, "actor.strategy=megatron trainer.nnodes=64", "trainer.device_memory_gb=140"),
+    ],
+)
+def test_what_it_suggests_fits(model, settings, expected):
+    verdict = describe(model, settings).partition("verdict")[2]
+    changes = re.findall(r"^ +(\S+=\S+)$", verdict, re.MULTILINE)
+    assert "does not fit" in verdict and expected in " ".join(changes)
+    assert describe(model, f"{settings} {' '.join(changes)}").endswith("It fits.")
+
+
+def test_it_says_so_if_nothing_helps(tmp_path):
+    shape = json.loads((LARGE / HUGE / "config.json").read_text()) | {"n_routed_experts": 4096, "num_hidden_layers": 16}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    assert "No change" in describe(tmp_path, "trainer.nnodes=1024 rollout.name=vllm trainer.device_memory_gb=280")
+
+
+@pytest.mark.parametrize(("model", "workers"), [(SMALL, 8), (MEDIUM, 64), (HUGE, 512)])
+def test_each_large_launch_fits_as_the_docs_show(tmp_path, capsys, monkeypatch, model, workers):
+    (tmp_path / "python").write_text('#!/bin/sh\nshift 2; printf "%s\\n" "$@"\n')  # Shows its arguments.
+    (tmp_path / "python").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TRAIN": "-", "VAL": "-", "MODEL": f"examples/large/{model}"}
+    arguments = subprocess.check_output([LARGE / model / "run.sh", "trainer.dry_run=true"], env=env, text=True)
+    monkeypatch.chdir(ROOT)
+    run(argv=arguments.splitlines())
+    text = capsys.readouterr().out
+    assert f"{workers} cuda workers" in text and text.endswith("It fits.\n")
+    assert text[text.index("placement") :] in (ROOT / "docs/planning.md").read_text()
+
+
+def test_the_plan_is_within_a_fifth_of_measured_tensors():
+    command = [sys.executable, ROOT / "scripts/plan_check.py", "--small", "plain", "lora", "experts"]
+    done = subprocess.run(command, text=True, capture_output=True)
+    assert done.returncode == 0 and done.stdout.count("%\n") == 21, done.stdout + done.stderr
