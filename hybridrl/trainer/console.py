@@ -29,18 +29,21 @@ class Console:
         self._bar: tqdm | None = None
         self._first: dict[str, float] = {}
         self._last: dict[str, float] = {}
-        self._seconds = 0.0
+        self._seconds, self._steps = 0.0, 0
 
-    def start(self) -> None:
-        self._bar = tqdm(total=self._total, unit="step", disable=None, leave=False, dynamic_ncols=True)
+    def start(self, done: int = 0, before: Mapping[str, float] | None = None) -> None:
+        """A resumed run gives the steps that it has made, and its validation from before the first."""
+        self.close()
+        self._first = self._first or {name: value for name, value in (before or {}).items() if value is not None}
+        self._bar = tqdm(total=self._total, initial=done, unit="step", disable=None, leave=False, dynamic_ncols=True)
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         fields = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
         if failed := metrics.get("reward/failed"):
             fields.append(f"{failed:.0f} unscored")
-        self._seconds += metrics["timing_s/step"]
+        self._seconds, self._steps = self._seconds + metrics["timing_s/step"], self._steps + 1
         if self._bar is None or self._bar.disable:  # A log file has no bar to show the time left.
-            fields.append(f"{tqdm.format_interval(self._seconds / step * (self._total - step))} left")
+            fields.append(f"{tqdm.format_interval(self._seconds / self._steps * (self._total - step))} left")
         else:
             self._bar.update()
         say("  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *fields]))

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +17,18 @@ from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
+from hybridrl.trainer.checkpoints.inputs import data_identity, named_roles
+from hybridrl.trainer.checkpoints.manager import Checkpoints
 from hybridrl.trainer.collector import Collector
 from hybridrl.trainer.console import Console, say
+from hybridrl.trainer.dry_run import dry_run
 from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
+from hybridrl.trainer.recovery import with_restarts
 from hybridrl.trainer.replicas import Replicas
-from hybridrl.trainer.run_folder import RunFolder
+from hybridrl.trainer.schedule import Schedule
 from hybridrl.trainer.source import ExperienceSource, SyncSource
 from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
@@ -154,73 +159,58 @@ class PPOTrainer:
         return batch
 
     def save(self, folder: Path) -> None:
-        self.actor_rollout.save_checkpoint(str(folder / "actor"))
-        if self.critic:
-            self.critic.save_checkpoint(str(folder / "critic"))
+        """A checkpoint's models. A recipe can add files of its own."""
+        self.checkpoints.write_models(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a recipe carries from step to step, as tensors, arrays and plain data. Checkpoints hold it."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on resuming, and whenever lost workers make the run go back."""
 
     def fit(self) -> None:
-        trainer = self.config.trainer
+        config = self.config
         with ExitStack() as stack:
-            placement = Placement(self.config, stack)
-            say(*self.config.notices, *describe_plan(self.config, trainer.device, placement.workers))
-            if trainer.dry_run:
-                return
-            folder = stack.enter_context(closing(RunFolder(self.config)))
-            self._start(placement, stack)
-            folder.begin()
-            if self.prompts.val and (trainer.val_before_train or trainer.val_only):
-                folder.log(0, self.validate())
-            if trainer.val_only:
-                return
-            self.console.start()
-            while self.global_step < self.total_steps:
-                self.global_step += 1
-                self._run_step(folder)
-            self.console.summary(str(folder.path / f"global_step_{self.global_step}" / "actor" / "huggingface"))
+            placement = Placement(config, stack)
+            if config.trainer.dry_run:
+                return dry_run(config, placement.workers, {*self.columns_needed(), *self.actor_loss.outputs})
+            say(*config.notices, *describe_plan(config, config.trainer.device, placement.workers))
+            self.checkpoints = Checkpoints(config, stack)
+            self._prepare(placement, stack)
+            with_restarts(config, placement, self.checkpoints, lambda: self._train(placement))
 
-    def _run_step(self, folder: RunFolder) -> None:
-        step, trainer = self.global_step, self.config.trainer
-
-        def due(every: int) -> bool:
-            return step == self.total_steps or (every > 0 and step % every == 0)
-
-        with self.recorder.timed("step"):
-            metrics = self.step()
-        metrics |= self.recorder.take()
-        self.console.step(step, metrics)
-        try:
-            if due(trainer.save_freq):  # First, so that a fault in validation costs no training.
-                with self.recorder.timed("save_checkpoint"), folder.checkpoint(step) as path:
-                    self.save(path)
-            if self.prompts.val and due(trainer.test_freq):
-                with self.recorder.timed("testing"):
-                    metrics |= self.validate()
-        finally:
-            folder.log(step, metrics | self.recorder.take())
-
-    def _start(self, placement: Placement, stack: ExitStack) -> None:
+    def _prepare(self, placement: Placement, stack: ExitStack) -> None:
         """All that can fail cheaply comes before the workers."""
-        config, model, manager = self.config, self.config.actor_rollout_ref.model, self.config.reward.reward_manager
-        self.tokenizer = tokenizer_of(model)
+        config, manager = self.config, self.config.reward.reward_manager
+        self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         self.prompts = prompts = Prompts(config, self.tokenizer)
         by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
+        self.checkpoints.expect("data", ", ".join(config.data.train_files), data_identity(prompts.train))
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
-        rules = None
+        self._rules = None
         if config.reward.effective_rule_weight:
-            rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.sources, **manager.name_args)
-            stack.callback(rules.close)
-            rules.wait_ready()
+            self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.sources, **manager.name_args)
+            stack.callback(self._rules.close)
+            self._rules.wait_ready()
+        self.console = stack.enter_context(closing(Console(self.total_steps)))
 
+    def _train(self, placement: Placement) -> None:
+        """One life of the workers, from the last checkpoint on."""
+        config, model = self.config, self.config.actor_rollout_ref.model
         self.init_workers(placement)
         self.resharding = Replicas(config, placement, self.actor_rollout)
-        self.resharding.sync()
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, self.resharding, rules, self.reward_model)
-        self.source: ExperienceSource = SyncSource(config, prompts, self.collector, self.recorder)
-        self.console = stack.enter_context(closing(Console(self.total_steps)))
+        self.collector = Collector(config, stops, self.resharding, self._rules, self.reward_model)
+        self.source: ExperienceSource = SyncSource(config, self.prompts, self.collector, self.recorder)
+        states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
+        roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
+        self.global_step = self.checkpoints.restore(roles, states)
+        self.resharding.sync()
+        Schedule(self, config.trainer, validates=bool(self.prompts.val)).run()
 
     def init_workers(self, placement: Placement) -> None:
         config, reward_model = self.config, self.config.reward.reward_model

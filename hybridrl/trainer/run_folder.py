@@ -1,25 +1,28 @@
-"""What a run leaves on disk."""
+"""A run's folder: its lock, its config and its metrics."""
 
-import itertools
+import contextlib
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.loader import to_yaml
+from hybridrl.trainer.checkpoints.store import PARTIAL, Store
 
-FORMAT_VERSION = 1
-_LATEST = "latest_checkpointed_iteration.txt"
+CONFIG, METRICS = "config.yaml", "metrics.jsonl"
+
+Record = dict[str, Any]
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.trainer.default_local_dir).expanduser().resolve()
+        self.store = Store(self.path)
         self._config = config
         self._lock = FileLock(self.path / ".lock", blocking=False)
         try:
@@ -29,39 +32,52 @@ class RunFolder:
             raise ConfigError(f"Another run is using {self.path}. Change trainer.default_local_dir.") from None
         except OSError as error:
             raise ConfigError(f"trainer.default_local_dir: cannot write to {self.path} ({error.strerror}).") from None
-        if (self.path / _LATEST).exists() and config.trainer.resume_mode != "disable":
-            self.close()
-            raise ConfigError(
-                f"{self.path} holds the checkpoint of an earlier run, and resuming is not supported. Change "
-                "trainer.default_local_dir, or set trainer.resume_mode=disable to start afresh there."
-            )
 
-    def begin(self) -> None:
-        """Write the config. What an earlier run left moves to a subfolder, so that nothing is lost or mixed."""
-        patterns = ("config.yaml", "metrics.jsonl", _LATEST, "global_step_*")
-        if earlier := [path for pattern in patterns for path in self.path.glob(pattern)]:
-            aside = next(path for i in itertools.count(1) if not (path := self.path / f"earlier_run_{i}").exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-        (self.path / "config.yaml").write_text(to_yaml(self._config), encoding="utf-8")
+    def begin(self, history: Iterable[Record]) -> None:
+        """Write the config, and the records that the run goes on from."""
+        for left in (*self.path.glob(f"{PARTIAL}*"), *self.path.glob(".weights-*")):  # By a run that was killed.
+            shutil.rmtree(left, ignore_errors=True)
+        self.store.write(CONFIG, to_yaml(self._config))
+        self._rewrite(history)
+
+    def history(self, folder: Path | None = None) -> Iterator[Record]:
+        """The records of this folder, or of a checkpoint's. A line that was cut short is left out."""
+        with contextlib.suppress(FileNotFoundError), ((folder or self.path) / METRICS).open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
+                        yield record
+
+    def record(self, step: int) -> Record:
+        return next((record for record in self.history() if record["step"] == step), {})
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN.
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **record}) + "\n")
+        """A step has one line, to which it may add later."""
+        if step > self._last_step:
+            with self.store.reached(), (self.path / METRICS).open("a", encoding="utf-8") as file:
+                file.write(line_of(step, metrics))
+            self._last_step = step
+        else:
+            more = json.loads(line_of(step, metrics))
+            self._rewrite(record | more if record["step"] == step else record for record in self.history())
 
-    @contextmanager
-    def checkpoint(self, step: int) -> Iterator[Path]:
-        """A folder to fill, which gets its name `global_step_N` only once it is whole."""
-        partial = self.path / f".partial_step_{step}"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        yield partial
-        (partial / "checkpoint.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "step": step}) + "\n")
-        partial.rename(self.path / f"global_step_{step}")
-        (self.path / ".latest").write_text(str(step))
-        (self.path / ".latest").replace(self.path / _LATEST)
+    def copy_records(self, folder: Path, step: int, metrics: Mapping[str, float]) -> None:
+        """Into a checkpoint, which so has all that a run on another machine needs."""
+        (folder / CONFIG).write_text(to_yaml(self._config), encoding="utf-8")
+        with (folder / METRICS).open("w", encoding="utf-8") as file:
+            with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open(encoding="utf-8") as logged:
+                shutil.copyfileobj(logged, file)
+            file.write(line_of(step, metrics) if step > self._last_step else "")
+
+    def _rewrite(self, history: Iterable[Record]) -> None:
+        records = list(history)
+        self.store.write(METRICS, "".join(json.dumps(record) + "\n" for record in records))
+        self._last_step = records[-1]["step"] if records else -1
 
     def close(self) -> None:
         self._lock.release()
+
+
+def line_of(step: int, metrics: Mapping[str, float]) -> str:
+    record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN.
+    return json.dumps({"step": step, **record}) + "\n"

@@ -102,10 +102,6 @@ class PrimeTrainer(PPOTrainer):
         batch["advantages"] = masked_whiten(batch["returns"], mask)
         return batch
 
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        self.prm.save_checkpoint(str(folder / "prm"))
-
 
 if __name__ == "__main__":
     run(PrimeTrainer, schema=PrimeConfig, files=[Path(__file__).with_name("config.yaml")])

@@ -1,0 +1,54 @@
+"""What a trainer tells its checkpoints: which roles it has, and what its data is."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybridrl.config import Config
+from hybridrl.config.checkpoint import RoleCheckpointConfig
+from hybridrl.data import Task
+from hybridrl.single_controller import WorkerGroup
+from hybridrl.workers.base import ModelWorker
+
+
+class Role(NamedTuple):
+    group: WorkerGroup  # Of `ModelWorker`s. If they do not learn, only what their model is gets recorded.
+    options: RoleCheckpointConfig
+
+
+def named_roles(config: Config, groups: Iterable[WorkerGroup], attributes: Mapping[str, Any]) -> dict[str, Role]:
+    """Each group with a model, named by the first of the trainer's attributes that holds it, or else numbered."""
+    roles = {}
+    for number, group in enumerate(group for group in groups if issubclass(group.worker_cls, ModelWorker)):
+        name = next((name for name, value in attributes.items() if value is group), f"role_{number}")
+        own = getattr(config.get(name), "checkpoint", None)
+        roles[name] = Role(
+            group, own if isinstance(own, RoleCheckpointConfig) else config.actor_rollout_ref.actor.checkpoint
+        )
+    return roles
+
+
+def data_identity(tasks: Iterable[Task]) -> dict[str, Any]:
+    """By what training sees of the rows, whatever their files' names and formats."""
+    count, prompts, answers = 0, hashlib.sha256(), hashlib.sha256()
+    for task in tasks:
+        count += 1
+        prompts.update(repr((task.index, task.prompt_ids)).encode())
+        answers.update(json.dumps(_plain([task.data_source, task.ground_truth, task.extra_info])).encode())
+    return {"number of prompts": count, "prompts' tokens": prompts.hexdigest(), "answers": answers.hexdigest()}
+
+
+def _plain(value: Any) -> Any:
+    """The same in every process, which the order of a set and the address of an object are not."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, np.ndarray):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=str))]
+    return type(value).__name__ if " at 0x" in (text := str(value)) else text

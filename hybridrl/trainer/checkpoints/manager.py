@@ -1,0 +1,225 @@
+"""A run's checkpoints, as a trainer uses them: `restore`, then `save` and `log` step by step, then `finish`."""
+
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from hybridrl.config import Config, ConfigError
+from hybridrl.config.loader import to_yaml
+from hybridrl.errors import HybridRLError
+from hybridrl.single_controller import WorkerError
+from hybridrl.trainer.checkpoints.inputs import Role
+from hybridrl.trainer.checkpoints.keeper import PUSHED, Keeper
+from hybridrl.trainer.checkpoints.origin import changed_inputs, changed_settings, find_origin, last_exact
+from hybridrl.trainer.checkpoints.states import Stateful, States
+from hybridrl.trainer.checkpoints.store import BEST, LATEST, Store, name_of
+from hybridrl.trainer.console import say
+from hybridrl.trainer.failures import is_loss, is_out_of_memory
+from hybridrl.trainer.run_folder import CONFIG, METRICS, RunFolder
+
+
+class Checkpoints:
+    """It locks the run folder and finds the checkpoint to go on from, before any worker starts."""
+
+    def __init__(self, config: Config, stack: ExitStack) -> None:
+        self._config, self._options = config, config.trainer
+        self.folder = stack.enter_context(closing(RunFolder(config)))
+        self._local = self.folder.store
+        self._remote = Store(url) if (url := self._options.default_hdfs_dir) else None
+        if self._local.is_same(self._remote):
+            raise ConfigError("trainer.default_hdfs_dir must be another place than trainer.default_local_dir.")
+        self._keeper = Keeper(config, self.folder, self._remote)
+        self._origin = self._first_origin = find_origin(self._options, self._local, self._remote)
+        if not self._options.val_only:
+            self._keeper.connect()
+        self._inputs: dict[str, dict[str, Any]] = {}
+        self._changed: set[str] = set()
+        self._trained: dict[str, Role] = {}
+        self._states = States()
+        self.begun = self._unsettled = self._in_passing = False
+        self._committing: Future[Callable[[], None]] | None = None
+        self._settling: Future[None] | None = None
+        self.last: Path | None = None  # The checkpoint that was last begun or loaded,
+        self.last_step = 0  # and its step.
+
+    def expect(self, name: str, source: str, identity: Mapping[str, Any], learns: bool = False) -> None:
+        """Record what the run reads, such as its `data`, and refuse to go on from a run that read something else."""
+        self._inputs[name] = {"source": source, "identity": dict(identity), "learns": learns}
+        if self._origin:
+            self._changed |= changed_inputs(self._origin, {name: self._inputs[name]}, self._options.resume_despite)
+
+    def restore(self, roles: Mapping[str, Role], states: Mapping[str, Any]) -> int:
+        """Bring new workers and these states to the checkpoint, and return its step. Later saves are of them.
+
+        Of `states`, those count that are `Stateful`. One that has the name of a changed input starts afresh.
+        """
+        for name, role in roles.items():
+            self.expect(name, **role.group.describe_model())
+        self._trained = {name: role for name, role in roles.items() if self._inputs[name]["learns"]}
+        origin = self._origin
+        exact = origin if origin and origin.exact else None
+        holders = {name: holder for name, holder in states.items() if isinstance(holder, Stateful)}
+        self._states.restore(holders, exact and exact.path, afresh=self._changed)
+        for name, role in self._trained.items():
+            if exact and name in exact.manifest["trained"]:
+                role.group.load_state(str(exact.path / name / "state"))
+            elif origin and not exact and (name == "actor" or (origin.path / name).exists()):
+                role.group.load_checkpoint(str(origin.path / name))
+        self.last, self.last_step = (exact.path, exact.step) if exact else (None, 0)
+        if exact:
+            changes = [] if self.begun else changed_settings(exact, to_yaml(self._config))
+            say(f"resume   after step {exact.step}, from {exact}", *(f"changed  {change}" for change in changes))
+        elif origin:
+            say(f"resume   {origin} holds weights only: the optimizer, the data and the step count start afresh.")
+        if not (origin and self._options.val_only):
+            self._begin()
+        return self.last_step
+
+    def _begin(self) -> None:
+        """Leave in the stores only what led to this step."""
+        step, origin = self.last_step, self._origin
+        own = step > 0 and origin is not None and origin.store.is_same(self._local) and origin.name == name_of(step)
+        history = list(self.folder.history()) if own or self.begun else []
+        if self.last and not any(record["step"] == step for record in history):
+            history = list(self.folder.history(self.last))
+        for store in filter(None, (self._local, self._remote)):
+            names = [name_of(n) for n in store.steps() if n > step or not own]
+            names += [] if own or self.begun else [CONFIG, METRICS, LATEST, BEST, PUSHED]
+            if (aside := store.set_aside(names)) and (origin or self._options.resume_mode == "disable"):
+                say(f"What {store} held of {'later steps' if own else 'an earlier run'} is now in {aside}.")
+            if origin and origin.store.is_same(store) and origin.name in names:
+                self._origin = self._first_origin = Store(f"{store.root}/{aside}").open(origin.name)
+        self.folder.begin(record for record in history if record["step"] <= step)
+        if own:
+            self._local.write(LATEST, str(step))
+        self.begun, self._unsettled = True, own
+
+    def write_models(self, folder: Path) -> None:
+        """Each role that learns, in Hugging Face's form."""
+        for name, (group, options) in self._trained.items():
+            write = group.save_description if self._in_passing and not options.saves_model else group.save_checkpoint
+            write(str(folder / name))
+
+    def save(self, step: int, write: Callable[[Path], None], metrics: Mapping[str, float], final: bool = False) -> None:
+        """`write` adds the models and the trainer's own files. `metrics` are the step's, if they are not yet logged."""
+        self._wait()
+        roles = self._trained
+        exact = all(role.options.saves_state for role in roles.values())
+        manifest = {"step": step, "exact": exact, "trained": list(roles), "inputs": self._inputs}
+        with self._saving(step, None):
+            partial = self._local.partial(step)
+        with self._saving(step, partial):
+            announce = self._states.save(partial)
+            self.folder.copy_records(partial, step, metrics)
+            self._in_passing = not final
+            try:
+                write(partial)
+            finally:
+                self._in_passing = False
+            for name, (group, options) in roles.items() if exact else ():
+                group.save_state(str(partial / name / "state"), options.async_save)
+
+        def commit() -> Callable[[], None]:
+            with self._saving(step, partial):
+                for role in roles.values():
+                    role.group.finish_save()
+                self._local.commit(partial, manifest)
+            return announce if exact else lambda: None
+
+        if any(role.options.async_save for role in roles.values()):
+            self._committing = _in_background(commit)
+        else:
+            commit()()
+        self.last, self.last_step, self._unsettled = self.folder.path / name_of(step), step, True
+
+    @contextmanager
+    def _saving(self, step: int, partial: Path | None) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            free = shutil.disk_usage(self.folder.path).free
+            if partial:
+                shutil.rmtree(partial, ignore_errors=True)
+            # PyTorch reports a failed write as a RuntimeError.
+            writing = isinstance(error, OSError | SafetensorError | RuntimeError | WorkerError)
+            if not writing or is_loss(error) or is_out_of_memory(error):
+                raise
+            kept = f"{name_of(steps[-1])} is untouched" if (steps := self._local.steps()) else "There is no earlier one"
+            raise HybridRLError(
+                f"Cannot save the checkpoint of step {step} in {self.folder.path}, which had {free / 2**30:.2f} GiB "
+                f"free. {kept}. If the disk is full, make room or lower trainer.max_actor_ckpt_to_keep, and run the "
+                f"same command again. The cause: {error}"
+            ) from error
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A step's last call. Its metrics are now known, and with them whether its checkpoint is the best."""
+        self.folder.log(step, metrics)
+        self._keeper.check_metric(metrics, saved=step == self.last_step > 0)
+        self.settle()
+        if self._committing and self._committing.done():
+            self._collect()
+
+    def settle(self) -> None:
+        """Start what follows a save, unless that has been done."""
+        committing, before = self._committing, self._settling
+
+        def settle() -> None:
+            if before:
+                before.result()
+            if committing is None or committing.exception() is None:
+                self._keeper.settle()
+
+        if self._unsettled:
+            self._unsettled, self._settling = False, _in_background(settle)
+
+    def _collect(self) -> None:
+        committing, self._committing = self._committing, None
+        if committing:
+            committing.result()()
+
+    def _wait(self) -> None:
+        self._collect()
+        settling, self._settling = self._settling, None
+        if settling:
+            settling.result()
+
+    def finish(self) -> None:
+        """Wait until the last save is whole, and has reached every place that it should."""
+        self.settle()
+        self._wait()
+        if self._keeper.failures:
+            failures = "\n".join(self._keeper.failures)
+            raise HybridRLError(f"{failures}\n{self.last} is whole. The same command tries again.")
+
+    def drain(self) -> None:
+        """After a failure: let what is under way end, well or not."""
+        wait([future for future in (self._committing, self._settling) if future])
+        self._committing = self._settling = None
+
+    def go_back(self) -> None:
+        """After a loss of workers: make the last whole checkpoint the one that `restore` loads."""
+        self.drain()
+        if self.begun:
+            self._origin, self._changed = last_exact(self._local, self._remote) or self._first_origin, set()
+            for name, recorded in list(self._inputs.items()):
+                self.expect(name, **recorded)
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """On a thread that does not hold up an exit, as an executor's would."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    return future
