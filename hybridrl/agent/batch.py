@@ -13,7 +13,7 @@ from hybridrl.protocol import DataProto
 from hybridrl.rollout.batch import results_to_batch
 
 
-def episodes_to_batch(requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, data: DataConfig) -> DataProto:
+def episodes_to_batch(requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, data: DataConfig, with_images: bool = False) -> DataProto:
     """A row for each sample, and an empty one for an episode that failed. `request` says whose a row is."""
     rows = [
         (request, part, episode, sample)
@@ -23,7 +23,7 @@ def episodes_to_batch(requests: Sequence[int], episodes: Sequence[Episode], toke
     samples: list[Any] = [sample for *_, sample in rows]
     width = data.max_response_length
     texts = ["\n".join(episode.texts) for _, _, episode, _ in rows]
-    batch = results_to_batch(samples, samples, tokenizer, data.max_prompt_length, width, texts)
+    batch = results_to_batch(samples, samples, tokenizer, data.max_prompt_length, width, texts, with_images)
     batch["response_mask"] = Ragged.from_rows([sample.mask for sample in samples], width, dtype=torch.int64)
     batch["turn_rewards"] = Ragged.from_rows([sample.rewards for sample in samples], width, dtype=torch.float32)
     batch["truncated"] |= torch.tensor([episode.truncated for _, _, episode, _ in rows], dtype=torch.bool)

@@ -26,6 +26,7 @@ class Sample:
     rewards: list[float] = field(default_factory=list)
     finish_reason: str | None = None
     routed_experts: np.ndarray | None = None
+    images: tuple[bytes, ...] = ()  # Those of the task, if the sample begins with its prompt.
 
     @property
     def ids(self) -> list[int]:

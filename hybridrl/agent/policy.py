@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from hybridrl.agent.episode import Episode, EpisodeOver, Sample
 from hybridrl.agent.template import Template, Tools
 from hybridrl.agent.tool_calls import ToolCall, parse_tool_calls
-from hybridrl.config import Config
+from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
-from hybridrl.data.messages import Message, to_message
+from hybridrl.data.messages import IMAGE, Message, to_message
 from hybridrl.rollout import GenerationRequest, GenerationResult, SamplingParams
 from hybridrl.rollout.seeds import derive_seed
 
@@ -103,7 +103,10 @@ class Policy:
 
     async def _chat(self, history: list[Message], tools: Tools, max_tokens: int | None, stop: Sequence[str]) -> Reply:
         keys = list(map(_key, history))
-        ids = self._tokens(history, keys, tools)
+        ids, task = self._tokens(history, keys, tools), self._task
+        shown = task and task.images and any(IMAGE in m["content"] for m in history if m["role"] == "user")
+        if task and shown and ids[: len(task.prompt_ids)] != task.prompt_ids:
+            raise ConfigError(f"{task.origin}: a history with images must begin with the task's prompt, unchanged.")
         result, sample = await self._draw(ids, max_tokens, stop)
         text = self._template.decode(result.token_ids)
         reply = Reply(text, *(parse_tool_calls(text) if tools else (text, [])), result, len(ids))
@@ -130,6 +133,8 @@ class Policy:
         begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
         # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
         sample = max(begun, key=lambda s: len(s.ids), default=None) or Sample(ids[: data.max_prompt_length])
+        if (task := self._task) and task.images and ids[: len(task.prompt_ids)] == task.prompt_ids:
+            sample.images = task.images
         room = len(sample.prompt_ids) + data.max_response_length - len(ids)
         if room < 1 or self.turns == rollout.multi_turn.max_assistant_turns:
             self.over = self.episode.truncated = True
@@ -142,7 +147,7 @@ class Policy:
         self._busy.add(sample)
         try:
             routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
-            result = await self._generate(GenerationRequest(ids, params, seed, with_routing=routing))
+            result = await self._generate(GenerationRequest(ids, params, seed, "", routing, sample.images))
         finally:
             self._busy.discard(sample)
         if result.finish_reason == "abort":

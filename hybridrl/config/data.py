@@ -13,6 +13,7 @@ class DataConfig(Section):
     train_max_samples: int = option(-1, "Use at most this many training rows; -1 uses all.", at_least=-1)
     val_max_samples: int = option(-1, "Use at most this many validation rows; -1 uses all.", at_least=-1)
     prompt_key: str = option("prompt", "The column that holds the prompt.")
+    image_key: str = option("images", "The column that holds the images of the prompt's `<image>` placeholders.")
     reward_fn_key: str = option("data_source", "The column passed to the reward function as `data_source`.")
     agent_key: str = option("agent_name", "The column that names a row's agent loop.")
     max_prompt_length: int = option(512, "Most tokens in a prompt, chat template included.", at_least=1)
@@ -29,3 +30,4 @@ class DataConfig(Section):
         "error", "Which part of an overlong prompt is cut.", choices=("error", "left", "right", "middle")
     )
     apply_chat_template_kwargs: dict[str, Any] = option({}, "Arguments of the chat template: `enable_thinking`, say.")
+    mm_processor_kwargs: dict[str, Any] = option({}, "Settings of the model's image processor: `max_pixels`, say.")

@@ -94,6 +94,7 @@ class UpdateConfig(Section):
     strategy: str = option("fsdp2", "The training back end; `fsdp` means `fsdp2`.", choices=STRATEGIES)
     megatron: MegatronConfig = section(MegatronConfig)
     optim: OptimConfig = section(OptimConfig)
+    freeze_vision_tower: bool = option(False, "Do not train the part of a vision-language model that reads pixels.")
     ppo_mini_batch_size: int = option(256, "Prompts in one optimizer update.", at_least=1)
     ppo_epochs: int = option(1, "Passes over each step's batch.", at_least=1)
     shuffle: bool = option(False, "Deal the rows into mini-batches anew in each pass.")

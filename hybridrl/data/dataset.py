@@ -4,21 +4,23 @@ import heapq
 import pickle
 import random
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from hybridrl.data.encoding import encode_prompts, truncate
 from hybridrl.data.errors import DataError, column_error, locate
+from hybridrl.data.images import Album
 from hybridrl.data.messages import Message
+from hybridrl.data.processor import Processor
 from hybridrl.data.readers import check_files, read_rows
 from hybridrl.data.rows import Row, parse_row
 
 if TYPE_CHECKING:
     from hybridrl.config.data import DataConfig
 
-_ROWS_AT_A_TIME = 256
+_ROWS_AT_A_TIME, _ROWS_WITH_IMAGES = 256, 16
 
 _Numbered = tuple[int, tuple[str, Any]]  # A row's index, its origin and its raw columns.
 
@@ -37,6 +39,8 @@ class Task:
     row: dict[str, Any]
     tools: list[dict] | None = None
     """The schemas that the prompt shows."""
+    images: tuple[bytes, ...] | None = None
+    """The files of the prompt's images, in its order. None if the model takes none."""
 
 
 class PromptDataset:
@@ -51,6 +55,7 @@ class PromptDataset:
         split: Literal["train", "val"],
         seed: int,
         plan: Callable[[Row], tuple[list[dict] | None, bool]] = lambda row: (row.tools, True),
+        processor: Processor | None = None,
     ) -> None:
         """`plan` gives the tools that a row's prompt shows, and whether its source needs a reward function."""
         check_files(files, f"data.{split}_files")
@@ -61,17 +66,20 @@ class PromptDataset:
         self._indices = array("q")
         self._tokens, self._token_ends = array("i"), array("q", [0])
         self._records, self._record_ends = bytearray(), array("q", [0])
+        self._processor, self._album = processor, Album()
 
-        rows: Iterator[_Numbered] = enumerate((locate(f, n), raw) for f in files for n, raw in read_rows(f))
+        def read() -> Iterator[_Numbered]:
+            return enumerate((locate(f, n), raw) for f in files for n, raw in read_rows(f))
+
         if split == "train":
-            rows = _select(rows, config.train_max_samples, config.shuffle, seed if config.seed is None else config.seed)
+            rows = _select(read, config.train_max_samples, config.shuffle, seed if config.seed is None else config.seed)
         else:  # The same rows under every seed, so that runs can be compared.
-            rows = _select(rows, config.val_max_samples, config.shuffle, 0)
-        while chunk := list(islice(rows, _ROWS_AT_A_TIME)):
-            parsed = [parse_row(raw, origin, config) for _, (origin, raw) in chunk]
+            rows = _select(read, config.val_max_samples, config.shuffle, 0)
+        while chunk := list(islice(rows, _ROWS_WITH_IMAGES if processor else _ROWS_AT_A_TIME)):
+            parsed = [parse_row(raw, origin, config, processor is not None) for _, (origin, raw) in chunk]
             plans = list(map(plan, parsed))
             parsed = [replace(row, tools=tools) for row, (tools, _) in zip(parsed, plans, strict=True)]
-            encoded = encode_prompts(parsed, tokenizer, config)
+            encoded = encode_prompts(parsed, tokenizer, config, processor)
             for (index, _), row, ids, (_, scored) in zip(chunk, parsed, encoded, plans, strict=True):
                 self._add(index, row, ids, scored, config)
         if self.dropped and not len(self):
@@ -92,7 +100,14 @@ class PromptDataset:
                     f"the prompt has {len(ids)} tokens, more than data.max_prompt_length={config.max_prompt_length}. "
                     "Raise that, or set data.filter_overlong_prompts=true, or data.truncation=left, right or middle.",
                 )
-            ids = truncate(ids, config.max_prompt_length, config.truncation)
+            whole, ids = ids, truncate(ids, config.max_prompt_length, config.truncation)
+            if self._processor and ids.count(self._processor.token_id) != whole.count(self._processor.token_id):
+                raise column_error(
+                    row.origin,
+                    config.prompt_key,
+                    f"the prompt has {len(whole)} tokens, and data.truncation={config.truncation} would cut an image. "
+                    "Raise data.max_prompt_length, or set data.filter_overlong_prompts=true.",
+                )
         self.longest_prompt = max(self.longest_prompt, len(ids))
         self.sources.add(row.data_source)
         if scored:
@@ -101,9 +116,8 @@ class PromptDataset:
         self._tokens.extend(ids)
         self._token_ends.append(len(self._tokens))
         # Only these bytes, made here from parsed values, are ever unpickled.
-        self._records += pickle.dumps(
-            (row.messages, row.data_source, row.ground_truth, row.extra_info, row.origin, row.columns, row.tools)
-        )
+        fields = row.messages, row.data_source, row.ground_truth, row.extra_info, row.origin, row.columns, row.tools
+        self._records += pickle.dumps((fields, [self._album.put(image, row.origin) for image in row.images]))
         self._record_ends.append(len(self._records))
 
     def __len__(self) -> int:
@@ -113,17 +127,22 @@ class PromptDataset:
         position = range(len(self))[position]
         ids = self._tokens[self._token_ends[position] : self._token_ends[position + 1]]
         record = self._records[self._record_ends[position] : self._record_ends[position + 1]]
-        return Task(self._indices[position], ids.tolist(), *pickle.loads(record))
+        fields, shelves = pickle.loads(record)
+        task = Task(self._indices[position], ids.tolist(), *fields)
+        if self._processor is None:
+            return task
+        return replace(task, images=tuple(self._album.get(shelf, task.origin) for shelf in shelves))
 
     def __iter__(self) -> Iterator[Task]:
         return (self[position] for position in range(len(self)))
 
 
-def _select(rows: Iterable[_Numbered], limit: int, shuffle: bool, seed: int) -> Iterator[_Numbered]:
-    """At most `limit` rows, in file order, with no more than that in memory."""
+def _select(read: Callable[[], Iterator[_Numbered]], limit: int, shuffle: bool, seed: int) -> Iterator[_Numbered]:
+    """At most `limit` rows, in file order, with none kept in memory: a random pick reads the files twice."""
     if limit <= 0:
-        return iter(rows)
+        return read()
     if not shuffle:
-        return islice(rows, limit)
+        return islice(read(), limit)
     draw = random.Random(seed).random
-    return iter(sorted(heapq.nsmallest(limit, rows, key=lambda _: draw()), key=lambda row: row[0]))
+    picked = set(heapq.nsmallest(limit, (index for index, _ in read()), key=lambda _: draw()))
+    return islice((row for row in read() if row[0] in picked), len(picked))

@@ -11,6 +11,10 @@ def locate(file: str, number: int) -> str:
     return f"{file}, row {number}"
 
 
+def file_of(origin: str) -> str:
+    return origin.rpartition(", row ")[0]
+
+
 def column_error(origin: str, column: str, problem: str) -> DataError:
     return DataError(f"{origin}, column {column!r}: {problem}")
 

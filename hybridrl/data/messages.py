@@ -7,6 +7,7 @@ import reprlib
 from typing import Any
 
 MAX_PROMPT_CHARACTERS = 4_000_000
+IMAGE = "<image>"  # Stands for an image in a message's text.
 
 Message = dict[str, Any]
 
@@ -14,8 +15,11 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
-def to_messages(prompt: Any) -> list[Message]:
-    """Raises ValueError with the reason when `prompt` has no shape that is known."""
+def to_messages(prompt: Any, slots: list[Any] | None = None) -> list[Message]:
+    """Raises ValueError with the reason when `prompt` has no shape that is known.
+
+    Images are allowed if there are `slots`, which gets an entry for each: its part, or None for one in the text.
+    """
     if isinstance(prompt, str):
         prompt = _deserialise(prompt) or [prompt]
     elif isinstance(prompt, dict):
@@ -24,7 +28,7 @@ def to_messages(prompt: Any) -> list[Message]:
         raise ValueError(f"expected text or a list of messages, got {reprlib.repr(prompt)}.")
     if len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = [{"role": "user", "content": prompt[0]}]
-    messages = [to_message(item, number) for number, item in enumerate(prompt, 1)]
+    messages = [to_message(item, number, slots) for number, item in enumerate(prompt, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("the prompt is empty.")
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
@@ -63,7 +67,7 @@ def _unwrap(prompt: dict) -> Any:
     return [prompt]
 
 
-def to_message(item: Any, number: int) -> Message:
+def to_message(item: Any, number: int, slots: list[Any] | None = None) -> Message:
     if not _is_message(item):
         raise ValueError(f"message {number} needs a 'role' and a 'content', got {reprlib.repr(item)}.")
     role_key, content_key = ("role", "content") if "role" in item else ("from", "value")
@@ -73,13 +77,18 @@ def to_message(item: Any, number: int) -> Message:
     role = role.strip().lower()
     rest = {key: value for key, value in item.items() if key not in (role_key, content_key) and value is not None}
     content = item.get(content_key)
-    return {"role": _ROLES.get(role, role), "content": "" if content is None else _text(content, number), **rest}
+    return {"role": _ROLES.get(role, role), "content": "" if content is None else _text(content, number, slots), **rest}
 
 
-def _text(content: Any, number: int) -> str:
+def _text(content: Any, number: int, slots: list[Any] | None) -> str:
     parts = content if isinstance(content, list) else [content]
     texts = [p.get("text") if isinstance(p, dict) and p.get("type", "text") == "text" else p for p in parts]
-    for part, text in zip(parts, texts, strict=True):
-        if not isinstance(text, str):
+    for i, (part, text) in enumerate(zip(parts, texts, strict=True)):
+        if slots is not None and isinstance(part, dict) and part.get("type") in ("image", "image_url"):
+            texts[i] = IMAGE
+            slots.append(part)
+        elif not isinstance(text, str):
             raise ValueError(f"the content of message {number} must be text, got {reprlib.repr(part)}.")
+        elif slots is not None:
+            slots += [None] * text.count(IMAGE)
     return "".join(map(str, texts))

@@ -24,8 +24,8 @@ def _read_parquet(path: Path, file: str) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
-        with pq.ParquetFile(path) as parquet:
+    try:  # In small reads: a column of images can be larger than the memory.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
             batches = parquet.iter_batches(batch_size=256)
             yield from enumerate((row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict")), 1)
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:

@@ -3,11 +3,13 @@
 import json
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.data.errors import DataError, column_error
+from hybridrl.data.images import RowImage, read_images
 from hybridrl.data.messages import Message, to_messages
+from hybridrl.data.processor import FAMILIES
 from hybridrl.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -26,23 +28,33 @@ class Row:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    images: list[RowImage] = field(default_factory=list)
 
 
-def parse_row(raw: Any, origin: str, config: "DataConfig") -> Row:
+def parse_row(raw: Any, origin: str, config: "DataConfig", with_images: bool = False) -> Row:
     if not isinstance(raw, dict):
         raise DataError(f"{origin}: a row must be an object with named columns, got {reprlib.repr(raw)}.")
     columns = {name: _clean(value, origin, name, 1) for name, value in raw.items() if not _is_null(value)}
-    for name in ("images", "videos"):
+    for name in ("videos", "audios"):
         if columns.get(name):
-            raise column_error(origin, name, "only text prompts are supported.")
+            raise column_error(origin, name, "only text and images are supported.")
+    if columns.get(config.image_key) and not with_images:
+        problem = f"only text prompts suit this model. These kinds take images: {', '.join(FAMILIES)}."
+        raise column_error(origin, config.image_key, problem)
+    slots: list[Any] = []
+    messages, images = _messages(columns, origin, config.prompt_key, slots if with_images else None), []
+    if with_images:  # The columns are kept in memory, so they lose the images.
+        images = read_images(slots, columns.pop(config.image_key, None), origin, config.prompt_key, config.image_key)
+        columns |= {config.prompt_key: messages} if any(slots) else {}
     return Row(
         origin=origin,
         columns=columns,
-        messages=_messages(columns, origin, config.prompt_key),
+        messages=messages,
         tools=_tools(columns, origin),
         data_source=_data_source(columns, origin, config.reward_fn_key),
         ground_truth=_ground_truth(columns, origin),
         extra_info=_structure(columns, origin, "extra_info", dict),
+        images=images,
     )
 
 
@@ -71,11 +83,11 @@ def _missing(columns: dict[str, Any], origin: str, name: str, setting: str) -> D
     )
 
 
-def _messages(columns: dict[str, Any], origin: str, key: str) -> list[Message]:
+def _messages(columns: dict[str, Any], origin: str, key: str, slots: list[Any] | None) -> list[Message]:
     if key not in columns:
         raise _missing(columns, origin, key, "data.prompt_key")
     try:
-        return to_messages(columns[key])
+        return to_messages(columns[key], slots)
     except ValueError as error:
         raise column_error(origin, key, str(error)) from error
 

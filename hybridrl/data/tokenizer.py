@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridrl.data.errors import first_line
+from hybridrl.data.processor import FAMILIES
 from hybridrl.errors import HybridRLError
 
 
@@ -19,6 +20,7 @@ def load_tokenizer(path: str, *, trust_remote_code: bool = False, chat_template:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=trust_remote_code)
+        chat_template = _processor_template(location) if chat_template is None else chat_template
     except Exception as error:  # The hub client, transformers and tokenizers share no base class.
         raise HybridRLError(f"Cannot load a tokenizer from {path!r}: {first_line(error)}") from error
     # Given only a config.json, transformers builds a tokenizer with no vocabulary and says nothing.
@@ -29,6 +31,18 @@ def load_tokenizer(path: str, *, trust_remote_code: bool = False, chat_template:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _processor_template(location: str) -> str | None:
+    """A vision-language model may keep the template that shows images apart from its tokenizer's."""
+    from transformers import PreTrainedConfig
+    from transformers.utils import cached_file
+
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    file = cached_file(location, "chat_template.json", **lenient)
+    if not file or PreTrainedConfig.get_config_dict(location)[0].get("model_type") not in FAMILIES:
+        return None
+    return json.loads(Path(file).read_bytes())["chat_template"]
 
 
 def stop_token_ids(tokenizer: Any, model_path: str, *, trust_remote_code: bool = False) -> list[int]:

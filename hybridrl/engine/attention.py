@@ -112,6 +112,8 @@ def obstacle(model: Any) -> str | None:
 
 
 def obstacle_in(config: Any, cls: Any) -> str | None:
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder model"
     if cls is not None and not cls.is_backend_compatible():
         return "its attention does not go through transformers' AttentionInterface"
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())

@@ -10,8 +10,11 @@ import torch
 
 from hybridrl.protocol import DataProto
 
+# A column of objects: for each row, the files of its prompt's images as a tuple of bytes.
+IMAGES = "images"
+
 # What an engine reads of a batch. Lengths come from `attention_mask` alone, never from token ids.
-TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid", "temperature")
+TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid", "temperature", IMAGES)
 
 # A column of objects: for each row, the experts chosen at its first n tokens, as an int16 array of shape
 # (n, layers with experts, experts per token). An engine that finds it in a batch routes by it. As an output of `infer`,

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedModelConfig
+from hybridrl.data.processor import Processor
 from hybridrl.engine import export, sharded_state, shards
-from hybridrl.engine.base import ROUTING, Engine, Head, LossFn, MicroBatching
+from hybridrl.engine.base import IMAGES, ROUTING, Engine, Head, LossFn, MicroBatching
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, open_model, recompute_layers, require_whole
 from hybridrl.engine.layout import check_fsdp, sequence_group, shard_count
@@ -27,6 +28,7 @@ from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
 from hybridrl.engine.probe import choose_route
 from hybridrl.engine.stored_weights import StoredWeights, weight_files
 from hybridrl.engine.token_model import TokenModel
+from hybridrl.engine.vision import tower, with_images
 from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.protocol import DataProto
 
@@ -55,6 +57,8 @@ class FSDPEngine(Engine):
         vocab_size: int | None = None,
         temperature: float = 1.0,
         label: int = 0,
+        processor: Processor | None = None,
+        freeze_vision_tower: bool = False,
     ) -> None:
         self.config, self.optim, self.device = model, optim, device
         self.dtype = resolve_dtype(model.compute_dtype, device)
@@ -66,9 +70,11 @@ class FSDPEngine(Engine):
         self.data_rank, self.reports = dist.get_rank() // self._split, dist.get_rank() % self._split == 0
         self.lora = Lora(self.model, model) if isinstance(model, TrainedModelConfig) and model.uses_lora else None
         self.model.train(optim is not None)
+        for part in tower(self.model) if freeze_vision_tower else ():
+            part.requires_grad_(False)
         rows = self.model.get_input_embeddings().weight.shape[0]
         logit_map = LogitMap.of(self.model.config, min(vocab_size or rows, rows), temperature)
-        self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label)
+        self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)
         elif self._recomputes():
@@ -117,6 +123,8 @@ class FSDPEngine(Engine):
 
     def _micro_batches(self, batch: DataProto, micro: MicroBatching | None) -> list[tuple[list[int], list[Row]]]:
         rows, micro = read_rows(batch), micro or MicroBatching()
+        if IMAGES in batch:
+            rows = with_images(self.module.vision, rows, batch[IMAGES])
         limit = replace(micro, tokens=micro.tokens * self._split)  # The budget is each rank's.
         plan = plan_micro_batches(rows, limit, packed=self.module.packed, share=self.module.share_prefixes)
         return list(in_step(rows, plan))

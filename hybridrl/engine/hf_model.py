@@ -11,11 +11,14 @@ import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from hybridrl.config.model import ATTENTION_OVERRIDES, ATTENTIONS, ModelConfig
+from hybridrl.data.processor import takes_images
 from hybridrl.engine.base import Head
+from hybridrl.engine.seq2seq import is_seq2seq, untie_output_layer
 from hybridrl.engine.stored_weights import StoredWeights, weight_files
 from hybridrl.errors import ConfigError, HybridRLError, did_you_mean
 
@@ -36,10 +39,10 @@ def load_model_config(model: ModelConfig) -> Any:
         if not hasattr(config, key):
             raise ConfigError(f"override_config: {model.path} has no {key!r}.{did_you_mean(key, config.to_dict())}")
         setattr(config, key, value)
-    for part in (config, config.get_text_config()):
+    for part in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
         for key, value in vars(part).items():
             if isinstance(value, float) and key.endswith(
-                ("dropout", "pdrop", "dropout_prob", "layerdrop", "jitter_noise")
+                ("dropout", "pdrop", "dropout_prob", "dropout_rate", "layerdrop", "jitter_noise")
             ):
                 setattr(part, key, 0.0)
     return config
@@ -114,15 +117,33 @@ def _without_dropout(model: Any) -> Any:
 
 
 def _model_class(config: Any, head: Head) -> Any:
+    if head != "score" and (takes_images(config) or is_seq2seq(config)):
+        return _conditional_class(config, head)
     if head == "tokens":
         return AutoModelForCausalLM
     if head == "score" or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return AutoModelForSequenceClassification
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise HybridRLError(f"Cannot put a value head on a {config.model_type} model: transformers does not have it.")
+    return _with_value_head(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], "ForSequenceClassification")
+
+
+def _conditional_class(config: Any, head: Head) -> Any:
+    """For a model that reads images, or has an encoder."""
+    auto = transformers.AutoModelForImageTextToText if takes_images(config) else transformers.AutoModelForSeq2SeqLM
+    if head == "tokens":
+        return auto
+    # Under a name of its own: transformers' classifier of the family, if there is one, has no value for each token.
+    critic = _with_value_head(writer := auto._model_mapping[type(config)], "CriticForSequenceClassification")
+    if conversions := get_checkpoint_conversion_mapping(writer.__name__):  # It reads the same files.
+        register_checkpoint_conversion_mapping(critic.__name__, conversions, overwrite=True)
+    return critic
+
+
+def _with_value_head(writer: Any, suffix: str) -> Any:
     # Transformers builds its own classifiers from the same two bases.
-    family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__bases__[0]
-    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    family = writer.__bases__[0]
+    name = family.__name__.replace("PreTrainedModel", suffix)
     members = {"base_model_prefix": family.base_model_prefix, "__module__": family.__module__}
     return type(name, (GenericForSequenceClassification, family), members)
 
@@ -166,6 +187,7 @@ def _build(model: ModelConfig, dtype: torch.dtype, head: Head) -> Any:
         built = cls.from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code, **options)
     else:
         built = cls._from_config(config, dtype=dtype, **options)
+    untie_output_layer(built)
     for name, tensor in distinct_weights(built):  # As `from_pretrained` would.
         if any(re.search(pattern, name) for pattern in built._keep_in_fp32_modules_strict or ()):
             tensor.data = tensor.data.float()

@@ -56,7 +56,8 @@ class Lora:
                 )
         if head is not None:
             model.score = head
-        self.config.task_type, self.config.modules_to_save = ("SEQ_CLS", ["score"]) if head else ("CAUSAL_LM", None)
+        writes = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+        self.config.task_type, self.config.modules_to_save = ("SEQ_CLS", ["score"]) if head else (writes, None)
         self.saved_names = {name: _saved_name(name) for name, p in model.named_parameters() if p.requires_grad}
         # Or transformers would save the merged weights as if they were an adapter.
         vars(model).pop("peft_config", None)

@@ -12,11 +12,21 @@ from hybridrl.protocol import DataProto
 
 
 @dataclass(frozen=True)
+class Placed:
+    """An image in a row."""
+
+    data: bytes
+    number: int  # From 1, and the same for equal images.
+    places: np.ndarray  # The tokens that its features replace.
+
+
+@dataclass(frozen=True)
 class Row:
     tokens: np.ndarray  # The prompt, then the response.
     prompt_length: int
     scored: np.ndarray  # The positions in the response that need an output.
     routes: np.ndarray | None = None  # The experts to replay at its first tokens.
+    images: tuple[Placed, ...] = ()
 
     @property
     def inputs(self) -> np.ndarray:
@@ -25,7 +35,12 @@ class Row:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """The inputs, with a hash of their routes in the upper half: a token is shared only if it is routed alike."""
+        """The inputs, with their image or a hash of their routes in the upper half: only what is alike is shared."""
+        if self.images:  # No model has both.
+            keys = self.inputs.astype(np.int64)
+            for image in self.images:
+                keys[image.places] |= image.number << 32
+            return keys
         if self.routes is None or not self.routes.size:
             return self.inputs
         routes = self.routes[: len(self.inputs)]

@@ -48,7 +48,7 @@ def choose_route(
 
     chunked, packed = config.use_fused_kernels and module.head == "tokens", config.use_remove_padding
     flash = config.attention if kernels.is_flash(config.attention) else None
-    packed &= not module.is_encoder
+    packed &= not (module.is_encoder or module.is_seq2seq)
     plain = run() if chunked or packed or flash or config.use_liger else torch.empty(0)
     reasons: dict[str, str | None] = {}
     if chunked:

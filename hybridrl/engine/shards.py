@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from hybridrl.config.model import FSDPConfig
 from hybridrl.engine.layout import shard_mesh
+from hybridrl.engine.vision import language_part
 
 
 def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -19,7 +20,8 @@ def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, d
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
     blocks = set(model._no_split_modules or ())
-    for module in reversed(list(model.modules())):
+    # A vision tower stays in the root's group, since a rank without images never calls its blocks.
+    for module in reversed(list(language_part(model).modules())):
         if type(module).__name__ in blocks:
             fully_shard(module, reshard_after_forward=fsdp.reshard_after_forward, **options)
     fully_shard(root, **options)  # Embeddings and output layer, which may be tied, share this group.

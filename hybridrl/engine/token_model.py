@@ -9,13 +9,15 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from hybridrl.engine import attention
+from hybridrl.data.processor import Processor
+from hybridrl.engine import attention, seq2seq
 from hybridrl.engine.base import ROUTING, Head
 from hybridrl.engine.kernels import FlashTreeAttention
 from hybridrl.engine.logprobs import LogitMap, Readout, exact_kl, token_log_probs
 from hybridrl.engine.packing import Row, pack_rows
 from hybridrl.engine.routing import FREE, Routers
 from hybridrl.engine.ulysses import Stretch
+from hybridrl.engine.vision import Vision, language_part
 from hybridrl.errors import HybridRLError
 
 
@@ -29,13 +31,23 @@ class _Layout(NamedTuple):
 class TokenModel(nn.Module):
     """The root of the sharded module, so that the output layer runs while its weights are gathered."""
 
-    def __init__(self, model: Any, head: Head, logit_map: LogitMap, share_prefixes: bool, label: int = 0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        head: Head,
+        logit_map: LogitMap,
+        share_prefixes: bool,
+        label: int = 0,
+        processor: Processor | None = None,
+    ) -> None:
         super().__init__()
         self.model, self.head, self.logit_map, self.label = model, head, logit_map, label
         self.share_prefixes = share_prefixes
         self.packed = self.chunked_head = False
         self.flash: str | None = None
         self.routers = Routers(model)
+        self.vision = Vision(model, processor) if processor else None
+        self.is_seq2seq = head != "score" and seq2seq.is_seq2seq(model.config)
         self._plain_attention = model.config._attn_implementation
         # An encoder reads in both directions and pools in its own way, so only its own forward will do.
         self.is_encoder = head != "tokens" and not hasattr(model, "score")
@@ -43,7 +55,8 @@ class TokenModel(nn.Module):
             raise HybridRLError(f"A critic must be a causal model, and {model.name_or_path} is not.")
 
     def set_attention(self, packed: bool, flash: str | None = None) -> None:
-        self.model.set_attn_implementation(attention.IMPLEMENTATION if packed else flash or self._plain_attention)
+        implementation = attention.IMPLEMENTATION if packed else flash or self._plain_attention
+        language_part(self.model).set_attn_implementation(implementation)
         self.packed, self.flash = packed, flash
 
     def forward(
@@ -95,6 +108,17 @@ class TokenModel(nn.Module):
         return torch.from_numpy(array).to(self.model.get_input_embeddings().weight.device)
 
     def _lay_out(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
+        if self.is_seq2seq:
+            return _Layout(*seq2seq.lay_out(self.model, rows))
+        inputs, paths, size, stretch = layout = self._lay_out_tokens(rows, group)
+        if self.vision:
+            features, sources, positions = self.vision.lay_out(rows, paths, size)
+            if stretch:
+                sources, positions = stretch.cut(sources, -1), stretch.cut(positions, positions.max())
+            inputs.update(self.vision.inputs(inputs.pop("input_ids"), features, sources, positions))
+        return layout
+
+    def _lay_out_tokens(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
         if self.packed:
             stream = pack_rows(rows, self.share_prefixes)
             tokens, positions = stream.tokens, stream.positions
@@ -127,6 +151,8 @@ class TokenModel(nn.Module):
         return self._tensor(layout.stretch.cut(experts, FREE) if layout.stretch else experts)
 
     def _hidden(self, inputs: dict[str, Any]) -> torch.Tensor:
+        if self.is_seq2seq:
+            return seq2seq.decoder_states(self.model, inputs).flatten(0, 1)
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def _readout(self, hidden: torch.Tensor, sources: np.ndarray) -> Readout:

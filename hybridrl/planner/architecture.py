@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 from hybridrl.config.model import ModelConfig, TrainedModelConfig
+from hybridrl.data.processor import takes_images
 from hybridrl.engine import attention
 from hybridrl.engine.base import Head
 from hybridrl.engine.hf_model import meta_model
 from hybridrl.engine.lora import Lora
+from hybridrl.engine.seq2seq import is_seq2seq
 from hybridrl.errors import HybridRLError, import_extra
 
 # Megatron keeps the router and latent attention's narrowing projections whole on each rank, as it does vectors.
@@ -71,6 +73,8 @@ def read_architecture(model: ModelConfig, head: Head) -> Architecture:
         built = meta_model(model, torch.float32, head)
         if isinstance(model, TrainedModelConfig) and model.uses_lora:
             Lora(built, _without_saved_adapter(model))
+    if head != "score" and (takes_images(built.config) or is_seq2seq(built.config)):
+        raise HybridRLError(f"The planner does not count a vision tower or an encoder, and {model.path} has one.")
     config = built.config.get_text_config()
     vocab, hidden = built.get_input_embeddings().weight.shape
     hidden = getattr(config, "hidden_size", hidden)

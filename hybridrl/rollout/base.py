@@ -41,6 +41,7 @@ class GenerationRequest:
     seed: int = 0
     request_id: str = ""
     with_routing: bool = False  # Also return the experts that each token went to.
+    images: Sequence[bytes] = ()  # Their files. They take the first image placeholders of the prompt.
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Rollout(ABC):
 
     @abstractmethod
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
-        """Requests that are submitted together and have the same prompt compute it once."""
+        """Requests that are submitted together and have the same prompt and images compute them once."""
 
     @abstractmethod
     def abort(self, request_ids: Collection[str] | None = None) -> None:
@@ -109,6 +110,8 @@ class Rollout(ABC):
         """End the processes that it started."""
 
 
-def check_requests(requests: Iterable[GenerationRequest]) -> None:
+def check_requests(requests: Sequence[GenerationRequest], takes_images: bool = False) -> None:
+    if not takes_images and any(r.images for r in requests):
+        raise ValueError("A request has images, and this rollout reads only text.")
     if any(not len(r.prompt_ids) or r.params.max_new_tokens < 1 for r in requests):
         raise ValueError("A request needs a prompt and room for at least one new token.")

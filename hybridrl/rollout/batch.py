@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from hybridrl.columns import Ragged
-from hybridrl.engine.base import ROUTING
+from hybridrl.engine.base import IMAGES, ROUTING
 from hybridrl.protocol import DataProto
 from hybridrl.rollout.base import GenerationRequest, GenerationResult
 
 # What workers read and the driver does not: a method that generates names these in its `stores`.
-BULK_COLUMNS = ("prompts", "responses", "rollout_log_probs", "weight_versions", ROUTING)
+BULK_COLUMNS = ("prompts", "responses", "rollout_log_probs", "weight_versions", ROUTING, IMAGES)
 
 
 def results_to_batch(
@@ -22,6 +22,7 @@ def results_to_batch(
     prompt_width: int,
     response_width: int,
     texts: list[str] | None = None,
+    with_images: bool = False,
 ) -> DataProto:
     pad = tokenizer.pad_token_id
     prompts = Ragged.from_rows(
@@ -45,6 +46,8 @@ def results_to_batch(
     others: dict[str, Any] = {
         "response_text": texts or [tokenizer.decode(r.token_ids, skip_special_tokens=True) for r in results]
     }
+    if with_images:
+        others[IMAGES] = [tuple(r.images) for r in requests]
     if routed := [r.routed_experts for r in results if r.routed_experts is not None]:
         # A request that was aborted before its first token has routed none.
         chosen = (routed[0][:0] if r.routed_experts is None else r.routed_experts for r in results)

@@ -62,6 +62,9 @@ class Collector:
             name: [getattr(task, name) for task in tasks]
             for name in ("index", "prompt_ids", "raw_prompt", "data_source", "extra_info", "origin")
         }
+        # A group's rows hold one tuple, which travels once. Like the prompts, images then stay with the workers.
+        if any(task.images is not None for task in tasks):
+            fields["prompt_images"] = [task.images or () for task in tasks]
         fields["reward_model"] = [{"ground_truth": task.ground_truth} for task in tasks]
         fields["uid"] = [f"{stream}-{task.index}" for task in tasks]
         batch = DataProto.from_dict(non_tensors=fields).repeat(len(samples))
@@ -79,7 +82,7 @@ class Collector:
                 batch.pop(non_tensor_batch_keys=["task", "group_seed", "request"])
             else:
                 batch.union(self.actor_rollout.generate_sequences(batch))
-        batch.pop(non_tensor_batch_keys=["prompt_ids", "sampling"])
+        batch.pop(non_tensor_batch_keys=["prompt_ids", "sampling", *fields.keys() & {"prompt_images"}])
         with recorder.timed("reward"):
             scored = self._score_episodes(batch) if self.agents else self.score(batch)
         recorder.count("reward/failed", len(Episodes(batch).last_rows) - len(Episodes(scored).last_rows))

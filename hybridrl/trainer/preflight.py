@@ -8,9 +8,11 @@ import torch
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.plan import trained_roles
+from hybridrl.data.processor import takes_images
 from hybridrl.engine.hf_model import load_model_config
 from hybridrl.engine.megatron.support import check_model as check_megatron
 from hybridrl.engine.optimizer import build_optimizer
+from hybridrl.engine.seq2seq import is_seq2seq
 from hybridrl.errors import import_extra
 from hybridrl.rollout.backends import engine_adapter
 from hybridrl.rollout.server.process import check_installed
@@ -35,8 +37,27 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
             check_megatron(load_model_config(model), role.megatron, ranks, f"{key}.megatron")
             if installed and not importlib.util.find_spec("megatron"):
                 import_extra("megatron", "megatron")
+    _check_kind(config, {key: model for key, (_, model, _) in placed.items() if key != "reward_model"})
     if installed and roles.rollout.name != "native" and not roles.rollout.urls:
         check_installed(engine_adapter(roles.rollout.name), roles.rollout.python)
+
+
+def _check_kind(config: Config, readers: dict[str, ModelConfig]) -> None:
+    """What an actor that takes images, or has an encoder, asks of the rest of the run."""
+    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    actor = load_model_config(model)
+    if not (takes_images(actor) or is_seq2seq(actor)):
+        return
+    what = f"{model.path} is {'a vision-language' if takes_images(actor) else 'an encoder-decoder'} model"
+    if rollout.name != "native":
+        raise ConfigError(f"{what}, which needs actor_rollout_ref.rollout.name=native, not {rollout.name}.")
+    if is_seq2seq(actor) and (
+        rollout.multi_turn.enable or rollout.agent.default_agent_loop not in (None, "single_turn_agent")
+    ):
+        raise ConfigError(f"{what}, which writes one turn. Unset multi_turn.enable and agent.default_agent_loop.")
+    for key, other in readers.items():
+        if takes_images(actor) and (kind := load_model_config(other).model_type) != actor.model_type:
+            raise ConfigError(f"{what}, so {key} needs one of the kind {actor.model_type} too, and not {kind}.")
 
 
 def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:

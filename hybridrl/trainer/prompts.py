@@ -5,12 +5,14 @@ from typing import Any
 from hybridrl.config import Config
 from hybridrl.data import PromptDataset, PromptSampler
 from hybridrl.errors import ConfigError, did_you_mean
+from hybridrl.workers.base import processor_of
 
 
 class Prompts:
     def __init__(self, config: Config, tokenizer: Any, **options: Any) -> None:
         """`options` are those of `PromptDataset`."""
         data, seed = config.data, config.trainer.seed
+        options["processor"] = processor_of(config)
         self.train = PromptDataset(data.train_files, tokenizer, data, split="train", seed=seed, **options)
         self.val = PromptDataset(data.val_files, tokenizer, data, split="val", seed=seed, **options) if data.val_files else None
         self.sampler = PromptSampler(

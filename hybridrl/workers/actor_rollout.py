@@ -19,7 +19,7 @@ from hybridrl.resharding.transport import Receipt, WeightSource, send_in_place
 from hybridrl.rollout.batch import BULK_COLUMNS
 from hybridrl.single_controller import Dispatch, register
 from hybridrl.transport.order import Order
-from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of
+from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of, vision_options
 from hybridrl.workers.identity import Identity, model_identity
 from hybridrl.workers.ref_policy import reference_is_actor, reference_model
 from hybridrl.workers.rollout import RolloutHost
@@ -35,6 +35,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         actor = roles.actor
         self.tokenizer = tokenizer_of(roles.model)
         options: dict[str, Any] = {"vocab_size": len(self.tokenizer), "temperature": roles.rollout.temperature}
+        options |= vision_options(config, actor)
         self._reference_layout = layout_of(roles.ref, actor.strategy)
         layout = layout_of(actor, actor.strategy)
         super().__init__(config, roles.model, layout, actor.optim, update_limit(actor, device), **options)

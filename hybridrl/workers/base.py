@@ -10,14 +10,15 @@ import torch
 from hybridrl import serialization
 from hybridrl.config import Config, TrainedRoleConfig
 from hybridrl.config.megatron import MegatronConfig
-from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
+from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, UpdateConfig
 from hybridrl.config.plan import MicroLimit, update_limit
 from hybridrl.data import load_tokenizer
+from hybridrl.data.processor import Processor, load_processor
 from hybridrl.engine import Engine, LossFn, MicroBatching, export, temperatures
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Head
 from hybridrl.engine.device import reuse_host_memory
 from hybridrl.engine.fsdp import FSDPEngine
-from hybridrl.engine.hf_model import meta_model
+from hybridrl.engine.hf_model import load_model_config, meta_model
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.transport.files import write_adapter
@@ -61,6 +62,7 @@ class ModelWorker(Worker):
         torch.manual_seed(config.trainer.seed)  # Every rank must make the same new weights before sharding.
         self.fsdp = fsdp
         self._model, self._learns, self._head = model, optim is not None, engine_options.get("head", "tokens")
+        self._processor = engine_options.get("processor")
         self._saving: Future[None] | None = None
         self.micro = self.infer_micro = MicroBatching(*limit)
         self.engine_cls = engine_class(strategy or config.actor_rollout_ref.actor.strategy)
@@ -115,6 +117,8 @@ class ModelWorker(Worker):
 
     def _save_tokenizer(self, path: str) -> None:
         if self.rank == 0 and self.tokenizer is not None:
+            if self._processor:
+                self._processor.save(Path(path, "huggingface"), self.tokenizer)
             self.tokenizer.save_pretrained(Path(path, "huggingface"))
 
     @register(Dispatch.RANK_ZERO)
@@ -172,9 +176,22 @@ class TrainedWorker(ModelWorker):
     def __init__(self, config: Config, role: TrainedRoleConfig, head: Head = "tokens") -> None:
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         options = {"vocab_size": len(self.tokenizer), "temperature": config.actor_rollout_ref.rollout.temperature}
+        options |= vision_options(config, role)
         limit = update_limit(role, config.trainer.device)
         layout = layout_of(role, role.strategy)
         super().__init__(config, role.model, layout, role.optim, limit, role.strategy, head=head, **options)
+
+
+def processor_of(config: Config) -> Processor | None:
+    """The actor's, which every role that reads its tokens uses."""
+    model = config.actor_rollout_ref.model
+    return load_processor(model.path, load_model_config(model), config.data.mm_processor_kwargs)
+
+
+def vision_options(config: Config, role: UpdateConfig | None = None) -> dict[str, Any]:
+    """An engine's further arguments, if the actor takes images."""
+    processor = processor_of(config)
+    return {"processor": processor, "freeze_vision_tower": bool(role and role.freeze_vision_tower)} if processor else {}
 
 
 def tokenizer_of(model: ModelConfig) -> Any:

@@ -9,7 +9,7 @@ from hybridrl.config.plan import inference_limit
 from hybridrl.engine.base import TOKEN_COLUMNS
 from hybridrl.protocol import DataProto
 from hybridrl.single_controller import Dispatch, register
-from hybridrl.workers.base import ModelWorker, layout_of
+from hybridrl.workers.base import ModelWorker, layout_of, vision_options
 
 
 def reference_model(config: Config) -> ModelConfig:
@@ -28,6 +28,7 @@ class RefPolicyWorker(ModelWorker):
         roles = config.actor_rollout_ref
         limit = inference_limit(roles.ref, roles.actor, config.trainer.device)
         options: dict[str, Any] = {"vocab_size": vocab_size, "temperature": roles.rollout.temperature}
+        options |= vision_options(config)
         layout = layout_of(roles.ref, roles.actor.strategy)
         super().__init__(config, reference_model(config), layout, None, limit, **options)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -19,13 +20,13 @@ from hybridrl.rollout.native import NativeRollout
 from hybridrl.rollout.output import check_output
 from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.transport.order import Order
-from hybridrl.workers.base import tokenizer_of
+from hybridrl.workers.base import processor_of, tokenizer_of
 
 if TYPE_CHECKING:
     from hybridrl.agent.batcher import Batcher
     from hybridrl.agent.runners import Runners
 
-_REQUEST_COLUMNS = ("prompt_ids", "sampling", "seed", "uid", "task", "group_seed", "request")
+_REQUEST_COLUMNS = ("prompt_ids", "prompt_images", "sampling", "seed", "uid", "task", "group_seed", "request")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
@@ -41,7 +42,8 @@ class RolloutHost(Worker):
         roles, data = self.config.actor_rollout_ref, self.config.data
         config = roles.rollout
         if config.name == "native":
-            self.rollout = NativeRollout(roles.model, config, self.tokenizer, self.device, self.compute)
+            processor = processor_of(self.config)
+            self.rollout = NativeRollout(roles.model, config, self.tokenizer, self.device, self.compute, processor)
         else:
             from hybridrl.rollout.server.rollout import ServerRollout
 
@@ -90,8 +92,10 @@ class RolloutHost(Worker):
         roles, data = self.config.actor_rollout_ref, self.config.data
         columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
         requests = [GenerationRequest(*row, with_routing=roles.actor.router_replay.mode == "R3") for row in columns]
-        results = await self._generate(requests)
-        return results_to_batch(requests, results, self.tokenizer, data.max_prompt_length, data.max_response_length)
+        if with_images := "prompt_images" in prompts:
+            requests = [replace(r, images=images) for r, images in zip(requests, prompts["prompt_images"], strict=True)]
+        results, widths = await self._generate(requests), (data.max_prompt_length, data.max_response_length)
+        return results_to_batch(requests, results, self.tokenizer, *widths, with_images=with_images)
 
     async def _generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
         assert self.rollout is not None
@@ -115,7 +119,8 @@ class RolloutHost(Worker):
             self._runners = Runners(self.config, self.tokenizer, batcher, **prompts.meta_info["agents"])
         seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
         episodes = await self._runners.play(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
-        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config.data)
+        with_images = "prompt_images" in prompts
+        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config.data, with_images)
 
     @register(Dispatch.ONE_TO_ALL)
     def release_rollout(self) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from hybridrl.engine.attention import Attend, LayerSpec, layer_window
 
 FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+LANGUAGE_PARTS = ("LlamaModel",)  # Of vision-language models.
 _BLOCK, _FEW_ROWS = 32, 64
 
 
@@ -76,8 +77,8 @@ class _Layer:
 
 class FusedDecoder:
     def __init__(self, model: Any) -> None:
-        self.base = model.model
-        self.layers = [_Layer(layer, i, model.config) for i, layer in enumerate(self.base.layers)]
+        self.base = model.get_decoder()
+        self.layers = [_Layer(layer, i, self.base.config) for i, layer in enumerate(self.base.layers)]
         self.head = Projection(model.lm_head)
 
     def forget_weights(self) -> None:
@@ -88,7 +89,7 @@ class FusedDecoder:
     def __call__(
         self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, wanted: torch.Tensor | None
     ) -> torch.Tensor:
-        x = self.base.embed_tokens(tokens)
+        x = tokens if tokens.is_floating_point() else self.base.embed_tokens(tokens)
         cos, sin = (part.transpose(0, 1) for part in self.base.rotary_emb(x, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()  # With the sign here, rotating a half is a roll.
         for layer in self.layers:

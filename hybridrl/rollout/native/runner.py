@@ -9,14 +9,20 @@ import numpy as np
 import torch
 
 from hybridrl.engine import attention
-from hybridrl.engine.packing import pack
+from hybridrl.engine.packing import Row, pack, pack_rows
 from hybridrl.engine.probe import disagreement, probe_rows
+from hybridrl.engine.seq2seq import is_seq2seq
+from hybridrl.engine.vision import Vision, language_part, with_images
 from hybridrl.errors import HybridRLError
+from hybridrl.rollout.base import GenerationRequest
 from hybridrl.rollout.native.cache import KVCache, Shape
-from hybridrl.rollout.native.decoder import FAMILIES, FusedDecoder
+from hybridrl.rollout.native.decoder import FAMILIES, LANGUAGE_PARTS, FusedDecoder
+from hybridrl.rollout.native.seq2seq import Seq2SeqRunner
 
 logger = logging.getLogger(__name__)
 
+Requests = Sequence[GenerationRequest]
+# From tokens, or their embeddings, and positions.
 Forward = Callable[[torch.Tensor, torch.Tensor, attention.Attend, torch.Tensor | None], torch.Tensor]
 
 
@@ -25,8 +31,10 @@ class Runner(Protocol):
 
     bytes_per_token: int
 
-    def prefill(self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape) -> torch.Tensor:
-        """Admit `sizes[i]` sequences after `prompts[i]`. Returns the logits that follow each prompt."""
+    def prefill(
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+    ) -> torch.Tensor:
+        """Admit `sizes[i]` sequences like `requests[i]` after `prompts[i]`. Returns the logits that follow each."""
 
     def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Where each prompt lies among the tokens that `prefill` runs."""
@@ -44,14 +52,27 @@ class Runner(Protocol):
 class SharedPromptRunner:
     """All sequences in one batch, over our own cache."""
 
-    def __init__(self, forward: Forward, device: torch.device) -> None:
+    def __init__(self, forward: Forward, device: torch.device, vision: Vision | None = None) -> None:
         self.forward, self.cache, self.bytes_per_token = forward, KVCache(device), 0
+        self.vision = vision
+        self.shifts = np.zeros(0, np.int64)  # For each sequence: under M-RoPE an image has fewer positions than tokens.
 
-    def prefill(self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape) -> torch.Tensor:
-        stream, tensor = pack(prompts), self.cache.tensor
+    def prefill(
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+    ) -> torch.Tensor:
+        rows = [Row(prompt, len(prompt), np.arange(0)) for prompt in prompts]
+        rows = with_images(self.vision, rows, [request.images for request in requests])
+        stream, tensor = pack_rows(rows, share=True), self.cache.tensor
         attend = self.cache.admit(stream, sizes, shape)
         last = np.array([path[-1] for path in stream.paths])
-        logits = self.forward(tensor(stream.tokens), tensor(stream.positions), attend, tensor(last))
+        tokens, positions = tensor(stream.tokens), tensor(stream.positions)
+        if self.vision:
+            features, sources, places = self.vision.lay_out(rows, stream.paths, len(tokens))
+            inputs = self.vision.inputs(tokens[None], features, sources, places)
+            tokens, positions = inputs["inputs_embeds"][0], inputs["position_ids"].squeeze(-2)
+            shifts = [places[path].max() + 1 - len(path) for path in stream.paths]
+            self.shifts = np.concatenate([self.shifts, np.repeat(shifts, sizes)])
+        logits = self.forward(tokens, positions, attend, tensor(last))
         self.bytes_per_token = sum(x[0, :, 0].nbytes for pair in self.cache.prompts.layers.values() for x in pair)
         return logits
 
@@ -59,13 +80,19 @@ class SharedPromptRunner:
         return pack(prompts).paths
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
-        return self.forward(self.cache.tensor(np.array(tokens)), *self.cache.advance(), None)
+        positions, attend = self.cache.advance()
+        if self.vision:
+            positions = positions + self.cache.tensor(self.shifts)
+        return self.forward(self.cache.tensor(np.array(tokens)), positions, attend, None)
 
     def keep(self, alive: np.ndarray) -> np.ndarray:
-        return self.cache.keep(alive)
+        order = self.cache.keep(alive)
+        if self.vision:
+            self.shifts = self.shifts[order]
+        return order
 
     def clear(self, weights: bool = False) -> None:
-        self.cache = KVCache(self.cache.device)
+        self.cache, self.shifts = KVCache(self.cache.device), self.shifts[:0]
         if weights and isinstance(self.forward, FusedDecoder):
             self.forward.forget_weights()
 
@@ -85,7 +112,9 @@ class ModelCacheRunner:
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.model.device)
 
-    def prefill(self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape) -> torch.Tensor:
+    def prefill(
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+    ) -> torch.Tensor:
         logits = []
         for prompt, size in zip(prompts, sizes, strict=True):
             output = self.model(self._tensor(prompt)[None], use_cache=True)
@@ -121,16 +150,19 @@ class ModelCacheRunner:
         self.groups = []
 
 
-def choose_runner(model: Any, vocab_size: int, tuned: bool) -> Runner:
+def _plain_logits(model: Any, row: Row) -> torch.Tensor:
+    """For each token of the response."""
+    ids = torch.as_tensor(row.tokens[None], device=model.device)
+    if is_seq2seq(model.config):
+        return model(ids[:, : row.prompt_length], labels=ids[:, row.prompt_length :]).logits[0]
+    return model(ids).logits[0, row.prompt_length - 1 :]
+
+
+def choose_runner(model: Any, vocab_size: int, tuned: bool, vision: Vision | None = None) -> Runner:
     """The first route that passes a probe against the model's plain forward."""
     rows = probe_rows(vocab_size)
     steps = 3
-    plain = torch.stack(
-        [
-            model(torch.as_tensor(row.tokens[None], device=model.device)).logits[0, row.prompt_length - 1 :][:steps]
-            for row in rows
-        ]
-    )
+    plain = torch.stack([_plain_logits(model, row)[:steps] for row in rows])
 
     def failure(runner: Runner) -> str | None:
         def run() -> torch.Tensor:
@@ -147,19 +179,27 @@ def choose_runner(model: Any, vocab_size: int, tuned: bool) -> Runner:
 
     def plugged(tokens: torch.Tensor, positions: torch.Tensor, attend: attention.Attend, wanted: Any) -> torch.Tensor:
         options = {"attend": attend, "use_cache": False, "logits_to_keep": 0 if wanted is None else wanted}
-        return model(tokens[None], position_ids=positions[None], **options).logits[0]
+        options["inputs_embeds" if tokens.is_floating_point() else "input_ids"] = tokens[None]
+        return model(position_ids=positions.unsqueeze(-2), **options).logits[0]
 
     runner: Runner
-    if tuned and type(model).__name__ in FAMILIES:
-        if not (reason := failure(runner := SharedPromptRunner(FusedDecoder(model), model.device))):
+    if is_seq2seq(model.config):
+        if reason := failure(runner := Seq2SeqRunner(model)):
+            raise HybridRLError(f"The native rollout cannot run {model.name_or_path}: with its own cache, {reason}.")
+        return runner
+    language = language_part(model)
+    if tuned and type(language).__name__ in (*FAMILIES, *LANGUAGE_PARTS):
+        if not (reason := failure(runner := SharedPromptRunner(FusedDecoder(model), model.device, vision))):
             return runner
         logger.warning("%s generates on the general path, because on the tuned one %s.", model.name_or_path, reason)
     if not (reason := attention.obstacle(model)):
         own_attention = model.config._attn_implementation
-        model.set_attn_implementation(attention.IMPLEMENTATION)
-        if not (reason := failure(runner := SharedPromptRunner(plugged, model.device))):
+        language.set_attn_implementation(attention.IMPLEMENTATION)
+        if not (reason := failure(runner := SharedPromptRunner(plugged, model.device, vision))):
             return runner
-        model.set_attn_implementation(own_attention)
+        language.set_attn_implementation(own_attention)
+    if vision:
+        raise HybridRLError(f"The native rollout cannot give images to {model.name_or_path}, because {reason}.")
     logger.warning("%s generates one group at a time, because %s.", model.name_or_path, reason)
     if reason := failure(runner := ModelCacheRunner(model)):
         raise HybridRLError(f"The native rollout cannot run {model.name_or_path}: with its own cache, {reason}.")

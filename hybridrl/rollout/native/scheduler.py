@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Job:
 
 @dataclass(eq=False)
 class Group:
-    """Jobs that continue the same tokens."""
+    """Jobs that continue the same tokens, after the same images."""
 
     context: np.ndarray
     jobs: list[Job]
@@ -38,10 +39,11 @@ class Group:
 
 
 def grouped(jobs: Iterable[Job]) -> list[Group]:
-    groups: dict[bytes, Group] = {}
+    groups: dict[tuple[Any, ...], Group] = {}
     for job in jobs:
         context = np.array([*job.request.prompt_ids, *job.result.token_ids], np.int64)
-        group = groups.setdefault(context.tobytes(), Group(context, [], 0))
+        key = context.tobytes(), len(job.request.prompt_ids), *job.request.images  # An encoder reads only the prompt.
+        group = groups.setdefault(key, Group(context, [], 0))
         group.jobs.append(job)
         group.budget = max(group.budget, job.request.params.max_new_tokens - len(job.result.token_ids))
     return list(groups.values())

@@ -13,9 +13,11 @@ import torch
 
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import RolloutConfig
+from hybridrl.data.processor import Processor
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, empty_model
 from hybridrl.engine.routing import Routers
+from hybridrl.engine.vision import Vision
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, check_requests, weight_checksum
 from hybridrl.rollout.native.runner import Runner, choose_runner
@@ -37,6 +39,7 @@ class NativeRollout(Rollout):
         tokenizer: Any,
         device: torch.device,
         executor: Executor | None = None,
+        processor: Processor | None = None,
     ) -> None:
         self.config, self.tokenizer, self.device = config, tokenizer, device
         self.dtype = resolve_dtype(model.compute_dtype, device)
@@ -45,6 +48,7 @@ class NativeRollout(Rollout):
         self.vocab_size = min(len(tokenizer), self.model.get_input_embeddings().weight.shape[0])
         self.runner: Runner | None = None
         self._routers = Routers(self.model)
+        self._vision = Vision(self.model, processor) if processor else None
         self._weights = dict(distinct_weights(self.model))
         self.weight_dtypes = {name: weight.dtype for name, weight in self._weights.items()}
         self._weight_bytes = sum(weight.nbytes for weight in self._weights.values())
@@ -58,7 +62,7 @@ class NativeRollout(Rollout):
         self._asleep: list[tuple[torch.UntypedStorage, int, Any]] | None = None
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
-        check_requests(requests)
+        check_requests(requests, self._vision is not None)
         if any(request.with_routing for request in requests):
             self._routers.require()
         jobs = [Job(request) for request in requests]
@@ -111,7 +115,8 @@ class NativeRollout(Rollout):
         jobs = scheduler.running[-sum(sizes) :] if groups else scheduler.running
         with self._routers.recording() if any(job.request.with_routing for job in jobs) else nullcontext() as choice:
             if groups:
-                logits = runner.prefill(contexts, sizes, scheduler.shape)[np.repeat(np.arange(len(groups)), sizes)]
+                logits = runner.prefill(contexts, sizes, scheduler.shape, [group.jobs[0].request for group in groups])
+                logits = logits[np.repeat(np.arange(len(groups)), sizes)]
             else:
                 logits = runner.decode([job.result.token_ids[-1] for job in jobs])
         if choice:
@@ -225,7 +230,7 @@ class NativeRollout(Rollout):
             if missing:
                 raise HybridRLError(f"The weight update lacks {len(missing)} tensors, such as {min(missing)}.")
             if self.runner is None:
-                self.runner = choose_runner(self.model, self.vocab_size, self.config.use_tuned_decoder)
+                self.runner = choose_runner(self.model, self.vocab_size, self.config.use_tuned_decoder, self._vision)
             self.version = version
 
     def checksums(self) -> dict[str, int]:

@@ -1,0 +1,93 @@
+"""Short whole runs. Each step compares the rollout's log-probs with the trainer's."""
+
+import pickle
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoImageProcessor, AutoProcessor
+
+from hybridrl.config import ConfigError, load_config
+from hybridrl.trainer.preflight import check_back_ends
+from tests.runs import Recording, on_pool, overrides, train
+
+
+def data_for(model, folder):
+    rows = [{"prompt": text, "images": [{"bytes": data} for data in images]} for text, images in model.prompts()]
+    pq.write_table(pa.Table.from_pylist(rows), file := folder / "rows.parquet")
+    sizes = "data.train_batch_size=4", "actor.ppo_mini_batch_size=4", "data.max_prompt_length=300"
+    return f"data.train_files={file}", *sizes
+
+
+@torch.no_grad()
+def gap(model, batch, column, weights=None):
+    """Between a column of the batch and the plain log-probs."""
+    gaps = []
+    for i, (index, length) in enumerate(zip(batch["index"], batch["response_length"], strict=True)):
+        plain, _ = model.forward(*model.prompts()[index], batch["responses"][i, :length].tolist(), weights)
+        gaps.append((plain - batch[column][i, :length]).abs().max())
+    return max(gaps)
+
+
+class Checked(Recording):
+    """Also keeps the last batch's log-probs under the final weights."""
+
+    def step(self):
+        metrics = super().step()
+        Recording.seen["final"] = self.actor_rollout.compute_log_prob(Recording.seen).get()["old_log_probs"]
+        return metrics
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "flan_t5"])
+def test_ppo_with_a_reference_and_a_critic_exports_what_it_trained(plain, tmp_path, kind):
+    model = plain(kind)
+    settings = "algorithm.adv_estimator=gae", "actor.use_kl_loss=true", "critic.ppo_mini_batch_size=4"
+    run = train(tmp_path, model.path, *data_for(model, tmp_path), *settings, trainer=Checked)
+    assert max(run.series("training/rollout_log_prob_gap")) < 1e-4 and min(run.series("critic/grad_norm")) > 0
+    assert gap(model, Recording.seen, "ref_log_prob") < 1e-4 < gap(model, Recording.seen, "final")
+    assert gap(model, Recording.seen, "final", type(model.model).from_pretrained(run.model())) < 1e-4
+    if model.sees:
+        assert AutoImageProcessor.from_pretrained(run.model()).size == model.processor.image_processor.size
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "flan_t5"])
+def test_peft_loads_the_adapter(plain, tmp_path, kind):
+    model = plain(kind)
+    settings = "model.lora_rank=2", "actor.optim.lr=0.5"
+    run = train(tmp_path, model.path, *data_for(model, tmp_path), *settings, trainer=Checked)
+    base = type(model.model).from_pretrained(model.path)
+    adapted = PeftModel.from_pretrained(base, run.model().parent / "lora_adapter").merge_and_unload()
+    assert gap(model, Recording.seen, "final", adapted) < 1e-4 < gap(model, Recording.seen, "final")
+
+
+def test_on_two_workers_with_a_frozen_tower_and_smaller_images(plain, ray_pool, tmp_path):
+    model = plain("idefics3")
+    settings = "trainer.launcher=ray", "trainer.n_gpus_per_node=2", "actor.freeze_vision_tower=true"
+    smaller = "data.mm_processor_kwargs={do_image_splitting:false,max_image_size:{longest_edge:8}}"
+    trainer = on_pool(ray_pool(2), Recording)
+    run = train(tmp_path, model.path, *data_for(model, tmp_path), *settings, smaller, trainer=trainer)
+    moved = {name for name, change in run.change(model.path).items() if change.any()}
+    assert moved == {name for name in run.weights() if "text_model" in name or "lm_head" in name}
+    batch, saved = Recording.seen, AutoProcessor.from_pretrained(run.model())
+    assert (saved.image_seq_len, saved.image_processor.do_image_splitting) == (1, False)
+    image = model.prompts()[1][1][0]
+    assert list(batch["images"]).count((image,)) == 3 and image not in pickle.dumps(batch.only(["images"]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "message"),
+    [
+        ("idefics3", "rollout.name=vllm", "vision-language model, which needs .*rollout.name=native"),
+        ("t5", "rollout.name=sglang", "encoder-decoder model, which needs .*rollout.name=native"),
+        ("qwen2_5_vl", "actor.strategy=megatron", "cannot run this model: it is a qwen2_5_vl model"),
+        ("t5", "actor.strategy=megatron", "cannot run this model: it is a t5 model"),
+        ("t5", "rollout.agent.default_agent_loop=tool_agent", "writes one turn"),
+        ("idefics3", "ref.model.path={text}", "ref needs one of the kind idefics3 too"),
+    ],
+)
+def test_what_cannot_run_them_says_so(plain, tiny, tmp_path, kind, setting, message):
+    config = load_config(overrides(tmp_path, plain(kind).path, [setting.format(text=tiny())]))
+    with pytest.raises(ConfigError, match=message):
+        check_back_ends(config, 1, installed=False)
