@@ -42,7 +42,9 @@ def import_file(path: Path, key: str) -> ModuleType:
     try:
         return _run_once(path, path.stat().st_mtime_ns)
     except Exception as error:
-        raise ConfigError(f"{key}: importing {path} failed.\n{''.join(traceback.format_exception(error, limit=-1))}") from error
+        raise ConfigError(
+            f"{key}: importing {path} failed.\n{''.join(traceback.format_exception(error, limit=-1))}"
+        ) from error
 
 
 @functools.cache

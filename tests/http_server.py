@@ -12,7 +12,9 @@ def serving(answer):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            status, body, *headers = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers)
+            status, body, *headers = answer(
+                json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers
+            )
             self.send_response(status)
             for name, value in dict(*headers).items():
                 self.send_header(name, value)

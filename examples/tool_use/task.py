@@ -26,7 +26,10 @@ def question(a: int, b: int) -> list[dict[str, str]]:
 
 def demonstration(a: int, b: int, with_tool: bool) -> list[dict[str, Any]]:
     call = json.dumps({"name": "calculator", "arguments": {"expression": f"{a}*{b}"}}, separators=(",", ":"))
-    steps = [{"role": "assistant", "content": f"<tool_call>{call}</tool_call>"}, {"role": "tool", "content": str(a * b)}]
+    steps = [
+        {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"},
+        {"role": "tool", "content": str(a * b)},
+    ]
     return [*question(a, b), *(steps if with_tool else []), {"role": "assistant", "content": f"It is {a * b}."}]
 
 

@@ -13,7 +13,9 @@ from hybridrl.protocol import DataProto
 from hybridrl.rollout.batch import results_to_batch
 
 
-def episodes_to_batch(requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, data: DataConfig) -> DataProto:
+def episodes_to_batch(
+    requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, data: DataConfig
+) -> DataProto:
     """A row for each sample, and an empty one for an episode that failed. `request` says whose a row is."""
     rows = [
         (request, part, episode, sample)

@@ -113,7 +113,9 @@ class Endpoint:
         if (asked.stream_options or {}).get("include_usage"):
             chunks.append({"choices": [], "usage": usage})
         events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
-        return web.Response(text="".join(f"data: {e}\n\n" for e in (*events, "[DONE]")), content_type="text/event-stream")
+        return web.Response(
+            text="".join(f"data: {e}\n\n" for e in (*events, "[DONE]")), content_type="text/event-stream"
+        )
 
 
 def _choice(index: int, reply: Reply, stops: list[str]) -> dict[str, Any]:

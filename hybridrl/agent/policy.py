@@ -125,7 +125,9 @@ class Policy:
             return list(task.prompt_ids)  # As the data set measured, and perhaps cut, them.
         return template.encode(template.render(history, tools))
 
-    async def _draw(self, ids: list[int], max_tokens: int | None, stop: Sequence[str]) -> tuple[GenerationResult, Sample]:
+    async def _draw(
+        self, ids: list[int], max_tokens: int | None, stop: Sequence[str]
+    ) -> tuple[GenerationResult, Sample]:
         data, rollout = self._config.data, self._config.actor_rollout_ref.rollout
         begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
         # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.

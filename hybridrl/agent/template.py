@@ -24,7 +24,9 @@ class Template:
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         if not (self.tokenizer.chat_template or self._kwargs.get("chat_template")):
             raise ConfigError("An agent needs a chat template: set actor_rollout_ref.model.custom_chat_template.")
-        options = self._kwargs | {"tokenize": False, "add_generation_prompt": True} | ({"tools": tools} if tools else {})
+        options = (
+            self._kwargs | {"tokenize": False, "add_generation_prompt": True} | ({"tools": tools} if tools else {})
+        )
         return str(self.tokenizer.apply_chat_template([self._as_text(message) for message in messages], **options))
 
     def _as_text(self, message: Message) -> Message:

@@ -2,8 +2,8 @@
 
 import math
 
-from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.entries import auxiliary_models
+from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import FSDPConfig, InferenceConfig, PlacementConfig, TrainedRoleConfig, UpdateConfig
 from hybridrl.config.schema import Config
 

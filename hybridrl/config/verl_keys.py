@@ -63,7 +63,9 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
     rf"({_ARR}\.(?:actor|ref))\.(ulysses_sequence_parallel_size)": Renamed(r"\1.fsdp_config.\2"),
     r"(critic|reward\.reward_model)\.(ulysses_sequence_parallel_size)": Renamed(r"\1.fsdp.\2"),
     rf"{_ARR}\.rollout\.agent\.num_workers": Ignored("each replica plays its own episodes, up to agent.max_concurrent"),
-    rf"{_ARR}\.rollout\.agent\.agent_loop_config_path": Refused("register your loops in the file that agent.path names"),
+    rf"{_ARR}\.rollout\.agent\.agent_loop_config_path": Refused(
+        "register your loops in the file that agent.path names"
+    ),
     rf"{_ARR}\.rollout\.multi_turn\.tokenization_sanity_check_mode": Ignored("no reply is ever tokenised again"),
     rf"{_ARR}\.rollout\.calculate_log_probs": Ignored("the rollout always returns log-probs"),
     rf"{_ARR}\.actor\.calculate_(entropy|sum_pi_squared)": Ignored("it is computed whenever something reads it"),

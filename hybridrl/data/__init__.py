@@ -2,8 +2,8 @@
 
 from hybridrl.data.dataset import PromptDataset, Task
 from hybridrl.data.errors import DataError
-from hybridrl.data.readers import BUILTIN_DATASETS, check_files
 from hybridrl.data.masks import history_loss_mask, token_loss_mask
+from hybridrl.data.readers import BUILTIN_DATASETS, check_files
 from hybridrl.data.sampler import PromptSampler
 from hybridrl.data.tokenizer import load_tokenizer, stop_token_ids
 

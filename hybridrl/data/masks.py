@@ -62,7 +62,11 @@ def history_loss_mask(
     padded, attended = torch.full(shape, tokenizer.pad_token_id or 0), torch.zeros(shape, dtype=torch.bool)
     assistant = attended.clone()
     for i, (ids, mask) in enumerate(rows):
-        padded[i, : len(ids)], attended[i, : len(ids)], assistant[i, : len(ids)] = torch.tensor(ids), True, torch.tensor(mask)
+        padded[i, : len(ids)], attended[i, : len(ids)], assistant[i, : len(ids)] = (
+            torch.tensor(ids),
+            True,
+            torch.tensor(mask),
+        )
     return MaskedTokens(padded, attended, attended if strategy == "generic" else assistant)
 
 
@@ -85,14 +89,18 @@ def assistant_tokens(history: list[Message], tokenizer: Any, **template_kwargs: 
     for turn in (turn for turn, message in enumerate(history) if message["role"] == "assistant"):
         # A template may render a turn differently once others follow, so a prefix of the history says nothing of where
         # it lies. With a mark in the turn's place, what comes before and after is as in the whole text.
-        before, found, after = render([*history[:turn], {"role": "assistant", "content": _MARK}, *history[turn + 1 :]]).partition(_MARK)
+        before, found, after = render(
+            [*history[:turn], {"role": "assistant", "content": _MARK}, *history[turn + 1 :]]
+        ).partition(_MARK)
         start, end = _common(before, text), len(text) - _common(after[::-1], text[::-1])
         if not found or start > end:
             raise DataError(f"The chat template does not show message {turn + 1}, which is the assistant's.")
         if (prompt := render(history[:turn], add_generation_prompt=True) if turn else "") and before.startswith(prompt):
             start = min(start, len(prompt))  # What the template adds after this, such as empty thinking, is generated.
         inside = [i for i, (first, last) in enumerate(offsets) if first < end and last > start]
-        closing = next((i for i, (first, last) in enumerate(offsets) if first >= end and text[first:last].strip()), None)
+        closing = next(
+            (i for i, (first, last) in enumerate(offsets) if first >= end and text[first:last].strip()), None
+        )
         if closing is not None and ids[closing] in added:
             inside += range(inside[-1] + 1 if inside else closing, closing + 1)
         for i in inside:
@@ -102,4 +110,6 @@ def assistant_tokens(history: list[Message], tokenizer: Any, **template_kwargs: 
 
 def _common(a: str, b: str) -> int:
     """The length of the common prefix."""
-    return len(a) if b.startswith(a) else next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
+    return (
+        len(a) if b.startswith(a) else next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
+    )

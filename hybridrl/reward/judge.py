@@ -40,7 +40,9 @@ class JudgeRewardManager(RewardManager):
     def use_auxiliary(self, models: Mapping[str, ChatClient]) -> None:
         if name := self._judge.auxiliary:
             if name not in models:
-                raise ConfigError(f"reward.judge.auxiliary: no auxiliary model is {name!r}.{did_you_mean(name, models)}")
+                raise ConfigError(
+                    f"reward.judge.auxiliary: no auxiliary model is {name!r}.{did_you_mean(name, models)}"
+                )
             self._client = ChatClient(self._judge, models[name].servers)
 
     def __call__(self, batch: "DataProto") -> Rewards:

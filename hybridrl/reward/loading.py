@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.errors import did_you_mean
-from hybridrl.user_code import run_file
 from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
 from hybridrl.reward.scores import RewardError
+from hybridrl.user_code import run_file
 
 if TYPE_CHECKING:
     from hybridrl.reward.config import CustomRewardConfig
@@ -58,7 +58,9 @@ class Scorer:
 def describe(error: BaseException) -> str:
     """The traceback, from the first frame that is the user's."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("hybridrl.reward.", "hybridrl.user_code", "importlib.")):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(
+        ("hybridrl.reward.", "hybridrl.user_code", "importlib.")
+    ):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 

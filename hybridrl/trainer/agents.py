@@ -15,6 +15,7 @@ from hybridrl.data.errors import column_error
 from hybridrl.data.rows import Row
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
+from hybridrl.reward import RewardManager
 from hybridrl.reward.chat_client import ChatClient
 from hybridrl.trainer.metrics import Recorder, means
 from hybridrl.trainer.placement import Placement
@@ -54,7 +55,10 @@ class Agents:
                 "The agent has no tools: set tool_config_path or function_tool_path under "
                 "actor_rollout_ref.rollout.multi_turn."
             )
-        template, chat = Template(self._tokenizer, self._config.data.apply_chat_template_kwargs), [{"role": "user", "content": "Hi"}]
+        template, chat = (
+            Template(self._tokenizer, self._config.data.apply_chat_template_kwargs),
+            [{"role": "user", "content": "Hi"}],
+        )
         if template.render(chat, schemas) == template.render(chat, None):
             logger.warning("The chat template does not show the tools, so the prompts must describe them.")
         return schemas
@@ -73,7 +77,7 @@ class Agents:
         tools = self._schemas if loop.uses_tools else None
         return row.tools or tools, not loop.gives_reward
 
-    def start(self, placement: Placement) -> None:
+    def start(self, placement: Placement, rules: RewardManager | None) -> None:
         """Serve the auxiliary models that have no server yet."""
         if self._rollout.agent_files and not self.used:
             logger.warning("No row has an agent. Set multi_turn.enable or agent.default_agent_loop under the rollout.")
@@ -85,12 +89,13 @@ class Agents:
                 group = placement.group(AuxiliaryWorker, model, own=model.rollout)
                 servers = list(filter(None, group.serve(self._rollout.agent.max_request_mb)))
             self.auxiliary[name] = ChatClient(model, servers)
+        if rules:
+            rules.use_auxiliary(self.auxiliary)
+        if self.used:
+            from hybridrl.agent import AGENT_LOOPS
 
-    @functools.cached_property
-    def _setup(self) -> dict[str, Any]:
-        from hybridrl.agent import AGENT_LOOPS
-
-        return {"loops": AGENT_LOOPS.export(), "servers": {name: c.servers for name, c in self.auxiliary.items()}}
+            served = {name: client.servers for name, client in self.auxiliary.items()}
+            self._setup = {"loops": AGENT_LOOPS.export(), "servers": served}
 
     def play(self, requests: DataProto, rollout: Any, recorder: Recorder) -> DataProto:
         """A row for each sample of each request's episode. An episode that failed has none."""

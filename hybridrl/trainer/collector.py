@@ -48,7 +48,9 @@ class Collector:
     def _for_task(self, params: SamplingParams, task: Task, training: bool) -> SamplingParams:
         if (own := self._task_sets.get(task.data_source)) is None:
             return params
-        changes = {key: value for key, value in vars(own).items() if value is not None and training and params.temperature}
+        changes = {
+            key: value for key, value in vars(own).items() if value is not None and training and params.temperature
+        }
         return replace(params, **changes | {"max_new_tokens": min(params.max_new_tokens, own.max_new_tokens or 2**62)})
 
     def collect(
@@ -65,7 +67,9 @@ class Collector:
         fields["reward_model"] = [{"ground_truth": task.ground_truth} for task in tasks]
         fields["uid"] = [f"{stream}-{task.index}" for task in tasks]
         batch = DataProto.from_dict(non_tensors=fields).repeat(len(samples))
-        batch["sampling"] = [self._for_task(params, task, stream != VALIDATION_STREAM) for task in tasks for params in samples]
+        batch["sampling"] = [
+            self._for_task(params, task, stream != VALIDATION_STREAM) for task in tasks for params in samples
+        ]
         if any(own.temperature for own in self._task_sets.values()):  # The trainer's log-probs must use it too.
             batch["temperature"] = np.array([params.temperature or 1.0 for params in batch["sampling"]])
         batch["sample"] = np.tile(np.arange(len(samples)), len(tasks))

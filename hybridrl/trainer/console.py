@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.protocol import DataProto
 
 _STEP_LINE = {
@@ -46,7 +47,7 @@ class Console:
         say("  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *fields]))
 
     def samples(self, batch: DataProto, count: int) -> None:
-        scores = batch["token_level_scores"].sum(-1)
+        scores = Episodes(batch).totals("token_level_scores")
         for row in range(0, len(batch), max(1, len(batch) // max(1, count)))[:count]:
             prompt = batch["raw_prompt"][row]
             prompt = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))

@@ -99,7 +99,9 @@ def batch_metrics(batch: DataProto) -> Metrics:
     episodes = Episodes(batch)
     lasts = episodes.last_rows
     series = {
-        **{name: _Summary(episodes.totals(column)[lasts].tolist()) for name, column in totals.items() if column in held},
+        **{
+            name: _Summary(episodes.totals(column)[lasts].tolist()) for name, column in totals.items() if column in held
+        },
         **{name: _Summary(batch[name].tolist()) for name in ("response_length", "prompt_length")},
         **{f"critic/{name}": _over_tokens(mask, held[name]) for name in per_token},
     }

@@ -34,8 +34,11 @@ class Placement:
         self._inline = trainer.launcher == "inline"
         self.on_cluster = not self._inline and given_cluster(trainer.ray_address)
         if self.on_cluster and not trainer.dry_run:
-            reward_file = config.custom_reward_function.path
-            stack.enter_context(ray_session(trainer.ray_address, code=[reward_file] if reward_file else []))
+            files = [owner[key] for owner, key in config.actor_rollout_ref.rollout.agent_files]
+            code = [file for file in files if file.endswith(".py")] + list(
+                filter(None, [config.custom_reward_function.path])
+            )
+            stack.enter_context(ray_session(trainer.ray_address, code=code))
             found = accelerators_per_node()  # The driver's own node often has none.
         else:
             local = detect_device()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config import Config, TrainedRoleConfig
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
@@ -16,7 +17,8 @@ from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
-from hybridrl.trainer.collector import Collector
+from hybridrl.trainer.agents import Agents
+from hybridrl.trainer.collector import VALIDATION_STREAM, Collector
 from hybridrl.trainer.console import Console, say
 from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
 from hybridrl.trainer.placement import Placement
@@ -29,8 +31,6 @@ from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
 from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
-
-_VALIDATION_STREAM = 2**62  # Beyond any epoch.
 
 
 class PPOTrainer:
@@ -140,12 +140,14 @@ class PPOTrainer:
         scored: list[tuple[str, float, Metrics]] = []
         for start in range(0, len(dataset), size):
             tasks = [dataset[i] for i in range(start, min(start + size, len(dataset)))]
-            batch = self.collector.collect(tasks, [sampling] * options.n, _VALIDATION_STREAM, recorder)
+            batch = self.collector.collect(tasks, [sampling] * options.n, VALIDATION_STREAM, recorder)
             batch = self.annotate_validation(batch)
-            scores = batch.row_sums("token_level_scores").tolist()
-            scored += zip(batch["data_source"], scores, batch["reward_parts"], strict=True)
+            lasts = (episodes := Episodes(batch)).last_rows
+            scores = episodes.totals("token_level_scores")[lasts].tolist()
+            scored += zip(batch["data_source"][lasts], scores, batch["reward_parts"][lasts], strict=True)
             self.console.samples(batch, 0 if start else self.config.trainer.log_val_generations)
-        metrics = validation_metrics(scored, options.n) | {"val-aux/failed": recorder.take()["reward/failed"]}
+        failed = sum(count for name, count in recorder.take().items() if name.endswith("/failed"))
+        metrics = validation_metrics(scored, options.n) | {"val-aux/failed": failed}
         self.console.validation(self.global_step, metrics)
         return metrics
 
@@ -202,23 +204,25 @@ class PPOTrainer:
         """All that can fail cheaply comes before the workers."""
         config, model, manager = self.config, self.config.actor_rollout_ref.model, self.config.reward.reward_manager
         self.tokenizer = tokenizer_of(model)
-        self.prompts = prompts = Prompts(config, self.tokenizer)
+        self.agents = Agents(config, self.tokenizer, stack)
+        self.prompts = prompts = Prompts(config, self.tokenizer, plan=self.agents.plan)
         by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         rules = None
-        if config.reward.effective_rule_weight:
-            rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.sources, **manager.name_args)
+        if config.reward.effective_rule_weight and prompts.scored_sources:
+            rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
             stack.callback(rules.close)
             rules.wait_ready()
 
         self.init_workers(placement)
         self.resharding = Replicas(config, placement, self.actor_rollout)
         self.resharding.sync()
+        self.agents.start(placement, rules)
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, self.resharding, rules, self.reward_model)
+        self.collector = Collector(config, stops, self.resharding, rules, self.reward_model, self.agents)
         self.source: ExperienceSource = SyncSource(config, prompts, self.collector, self.recorder)
         self.console = stack.enter_context(closing(Console(self.total_steps)))
 

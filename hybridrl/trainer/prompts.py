@@ -12,7 +12,11 @@ class Prompts:
         """`options` are those of `PromptDataset`."""
         data, seed = config.data, config.trainer.seed
         self.train = PromptDataset(data.train_files, tokenizer, data, split="train", seed=seed, **options)
-        self.val = PromptDataset(data.val_files, tokenizer, data, split="val", seed=seed, **options) if data.val_files else None
+        self.val = (
+            PromptDataset(data.val_files, tokenizer, data, split="val", seed=seed, **options)
+            if data.val_files
+            else None
+        )
         self.sampler = PromptSampler(
             len(self.train),
             data.gen_batch_size or data.train_batch_size,
@@ -24,7 +28,9 @@ class Prompts:
         self.sources = {source for dataset in self._sets.values() for source in dataset.sources}
         self.scored_sources = {source for dataset in self._sets.values() for source in dataset.scored_sources}
         for name in config.actor_rollout_ref.rollout.task_sets.keys() - self.sources:
-            raise ConfigError(f"rollout.task_sets: no row has the data source {name!r}.{did_you_mean(name, self.sources)}")
+            raise ConfigError(
+                f"rollout.task_sets: no row has the data source {name!r}.{did_you_mean(name, self.sources)}"
+            )
         self.longest = max(dataset.longest_prompt for dataset in self._sets.values())
 
     def __str__(self) -> str:

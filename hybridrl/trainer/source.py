@@ -75,7 +75,9 @@ class SyncSource:
         if not with_baseline:
             return batch
         greedy = batch["sample"] == rollout.n
-        baselines = dict(zip(batch["uid"][greedy], Episodes(batch).totals("token_level_scores")[greedy].tolist(), strict=True))
+        baselines = dict(
+            zip(batch["uid"][greedy], Episodes(batch).totals("token_level_scores")[greedy].tolist(), strict=True)
+        )
         batch = batch[~greedy & np.array([uid in baselines for uid in batch["uid"]])]
         batch["reward_baselines"] = torch.tensor([baselines[uid] for uid in batch["uid"]])
         return batch

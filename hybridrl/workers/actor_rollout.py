@@ -123,7 +123,9 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.onload(optimizer=True)
         first = batch.meta_info.get("first_update", False)
         metrics: dict[str, Any]
-        metrics, seen = temperatures.forward_backward(self.engine, batch, loss, self.micro, ("log_probs", "entropy") if first else ())
+        metrics, seen = temperatures.forward_backward(
+            self.engine, batch, loss, self.micro, ("log_probs", "entropy") if first else ()
+        )
         if first:
             metrics |= self._compare_with_rollout(batch, seen)
             self.version += 1

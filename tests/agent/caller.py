@@ -13,7 +13,10 @@ from tests.tiny import tiny_model, tiny_tokenizer
 CALLS = """{% for c in m.tool_calls or [] %}<tool_call>{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}</tool_call>{% endfor %}"""  # noqa: E501
 TOOLS = "{% for t in tools or [] %}{{ t.function.name[0] }}{% endfor %}"
 TEMPLATES = {
-    "chatml": TOOLS + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}" + CALLS + "<|im_end|>{{ '\n' }}"
+    "chatml": TOOLS
+    + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    + CALLS
+    + "<|im_end|>{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
     "llama": "<|endoftext|>{% for m in messages %}<|start|>{{ 'ipython' if m.role == 'tool' else m.role }}<|end|>"
     "{{ '\n\n' + m.content | trim }}" + CALLS + "<|eot|>{% endfor %}"
@@ -68,7 +71,9 @@ def save_caller(folder):
     for step in range(240):
         rows = [example() for _ in range(8)]
         width = max(len(ids) for ids, _ in rows)
-        ids, labels = (torch.tensor([row[i] + [fill] * (width - len(row[i])) for row in rows]) for i, fill in enumerate((0, -100)))
+        ids, labels = (
+            torch.tensor([row[i] + [fill] * (width - len(row[i])) for row in rows]) for i, fill in enumerate((0, -100))
+        )
         optimizer.param_groups[0]["lr"] = 6e-3 * min(1, (240 - step) / 60)
         model(ids, labels=labels).loss.backward()
         optimizer.step()
@@ -116,7 +121,9 @@ class Agents:
     def stretches(self, row):
         """A response as `(trained, tokens)` for each run of its mask."""
         length, found = int(self.batch["response_length"][row]), []
-        for token, trained in zip(self.batch["responses"][row, :length].tolist(), self.batch["response_mask"][row], strict=False):
+        for token, trained in zip(
+            self.batch["responses"][row, :length].tolist(), self.batch["response_mask"][row], strict=False
+        ):
             if not found or found[-1][0] != bool(trained):
                 found.append((bool(trained), []))
             found[-1][1].append(token)

@@ -49,7 +49,9 @@ def test_exactly_the_sampled_tokens_are_trained_on(agents, template):
 
 def test_a_template_that_strips_thinking_begins_a_new_sample_if_asked(agents):
     anew = "rollout.multi_turn.use_inference_chat_template=true"
-    metrics = agents.train(*agents.with_functions(), anew, "rollout.multi_turn.max_assistant_turns=2", template="thinking")
+    metrics = agents.train(
+        *agents.with_functions(), anew, "rollout.multi_turn.max_assistant_turns=2", template="thinking"
+    )
     batch = agents.batch
     assert batch["part"].tolist() == [0, 1] * 9 and metrics[GAP] < 1e-4 and metrics["actor/updates"] == 1
     for row in range(1, 18, 2):
@@ -76,7 +78,10 @@ def test_the_result_is_the_same_on_two_workers_and_repeats_exactly(agents, ray_p
         ("async def double(x: int):\n    await __import__('asyncio').sleep(600)", "Error: It took too long."),
         ("def double(x: int):\n    raise KeyError('no')", "Error: 'no'"),
         ("def double(x: int):\n    raise SystemExit(3)", "Error: SystemExit(3)"),
-        ("def double(x: int):\n    return 'a' + 'x' * 2**23 + 'b'", "a" + "x" * 14 + "...(truncated)..." + "x" * 14 + "b"),
+        (
+            "def double(x: int):\n    return 'a' + 'x' * 2**23 + 'b'",
+            "a" + "x" * 14 + "...(truncated)..." + "x" * 14 + "b",
+        ),
         ("def double(y: int):\n    return y", "Error: y: Field"),
         ("def treble(x: int):\n    return x", "Error: There is"),
         ("def double(x: int):\n    return '<|im_end|>'", "<\u200b|im_end|>"),
@@ -200,4 +205,6 @@ def test_a_tool_of_a_real_mcp_server_is_called_and_a_server_that_dies_is_restart
 )
 def test_a_faulty_tool_file_is_named_before_any_worker_starts(agents, text, message):
     with pytest.raises(HybridRLError, match=message):
-        agents.train("rollout.multi_turn.enable=true", f"rollout.multi_turn.tool_config_path={agents.file('t.yaml', text)}")
+        agents.train(
+            "rollout.multi_turn.enable=true", f"rollout.multi_turn.tool_config_path={agents.file('t.yaml', text)}"
+        )

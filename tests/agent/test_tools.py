@@ -58,7 +58,9 @@ def test_the_calculator_does_arithmetic(a, b, c):
     assert float(calculator(f"sqrt({b}) / {b} + abs({a})")) == pytest.approx(b**-0.5 + abs(a))
 
 
-@pytest.mark.parametrize("text", ["__import__('os')", "().__class__", "9**9**9", "'a' * 9", "-" * 490 + "x", "1 +", "1" * 501])
+@pytest.mark.parametrize(
+    "text", ["__import__('os')", "().__class__", "9**9**9", "'a' * 9", "-" * 490 + "x", "1 +", "1" * 501]
+)
 def test_the_calculator_refuses_all_else(text):
     with pytest.raises(ValueError):
         calculator(text)
@@ -66,7 +68,9 @@ def test_the_calculator_refuses_all_else(text):
 
 def test_search_ranks_passages_and_takes_a_query_as_plain_words(tmp_path):
     passages = {"Oslo": "The capital of Norway.", "Bergen": "A rainy city of Norway.", "Rome": "The capital of Italy."}
-    rows = [{"title": title, "Text": text} for title, text in passages.items()] + [{"contents": f"Filler {i}"} for i in range(5)]
+    rows = [{"title": title, "Text": text} for title, text in passages.items()] + [
+        {"contents": f"Filler {i}"} for i in range(5)
+    ]
     (tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tool = SearchTool({"corpus": str(tmp_path / "corpus.jsonl"), "top_k": 1}, None)
     assert execute(tool, query="Norway's capitals?") == "[1] Oslo: The capital of Norway."

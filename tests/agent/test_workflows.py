@@ -124,7 +124,12 @@ class Mine(Workflow):
 
 def test_a_task_that_keeps_failing_is_counted_and_left_out_and_never_scored(agents, caplog):
     rows = [{"prompt": "Say ab"}] * 5
-    settings = *agents.with_loop(FAILING), "rollout.agent.timeout=1.5", "rollout.agent.max_retries=1", "rollout.agent.lockstep=0"
+    settings = (
+        *agents.with_loop(FAILING),
+        "rollout.agent.timeout=1.5",
+        "rollout.agent.max_retries=1",
+        "rollout.agent.lockstep=0",
+    )
     metrics = agents.train(*settings, rows=rows)
     assert agents.batch["index"].tolist() == [0] * 3 + [4] * 3
     assert (metrics["agent/failed"], metrics["critic/score/min"], metrics["agent/retries/mean"]) == (9, 1, 2 / 6)
@@ -164,7 +169,9 @@ def test_a_gymnasium_environment_rewards_each_turn_and_starts_alike_for_a_group(
     rows = [{"prompt": "Say", "extra_info": {"reset_options": {"steps": steps}}} for steps in (1, 3)]
     settings = "default_agent_loop=gym", f"path={path}", "loop_args.gym.env_kwargs.reward=0.5"
     env = f"rollout.agent.loop_args.gym.env='{'Countdown-v0' if by_id else f'{path}:Countdown'}'"
-    agents.train(*(f"rollout.agent.{s}" for s in settings), env, "rollout.task_sets.unknown.max_new_tokens=5", rows=rows)
+    agents.train(
+        *(f"rollout.agent.{s}" for s in settings), env, "rollout.task_sets.unknown.max_new_tokens=5", rows=rows
+    )
     batch = agents.batch
     assert batch.row_sums("token_level_scores").tolist() == [0.5] * 3 + [1.5] * 3
     assert len({tuple(prompt) for prompt in batch["prompts"].tolist()}) == 2
@@ -189,7 +196,10 @@ def test_an_auxiliary_model_plays_the_user_and_the_judge(agents):
     agents.train(*settings)
     assert all("user\n<think>ok</think><|im_end|>" in agents.given(row) for row in range(9))
     metrics = agents.train(
-        *model, "data.max_response_length=3", "reward.reward_manager.name=judge", *(f"reward.judge.{key}" for key in judge)
+        *model,
+        "data.max_response_length=3",
+        "reward.reward_manager.name=judge",
+        *(f"reward.judge.{key}" for key in judge),
     )
     assert 0 < metrics["critic/score/mean"] < 1 and metrics["reward/failed"] == 0
 
@@ -197,7 +207,13 @@ def test_an_auxiliary_model_plays_the_user_and_the_judge(agents):
 def test_each_task_set_is_sampled_and_trained_at_its_own_temperature(agents):
     rows = [{"prompt": "Say ab", "data_source": source} for source in ("hot", "plain")]
     kl = "actor.use_kl_loss=true", "actor.ppo_mini_batch_size=1", "data.max_response_length=12"
-    metrics = agents.train("rollout.task_sets.hot.temperature=9", *kl, "actor.optim.lr=0", rows=rows, reward="def compute_score(): return 1")
+    metrics = agents.train(
+        "rollout.task_sets.hot.temperature=9",
+        *kl,
+        "actor.optim.lr=0",
+        rows=rows,
+        reward="def compute_score(): return 1",
+    )
     batch = agents.batch
     assert batch["rollout_log_probs"][:3, 0].max() < -1 and batch["rollout_log_probs"][3:, 0].min() > -0.01
     torch.testing.assert_close(batch["ref_log_prob"], batch["rollout_log_probs"], atol=1e-3, rtol=0)

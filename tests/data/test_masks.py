@@ -30,7 +30,11 @@ def test_strategies_on_tokens():
 @pytest.mark.parametrize("strategy", ["sft", "rlhf"])
 @pytest.mark.parametrize(
     ("template", "end", "earlier"),
-    [("chatml", "<|im_end|>", "<think>hm</think>"), ("llama", "<|eot|>", "<think>hm</think>"), ("thinking", "<|im_end|>", "")],
+    [
+        ("chatml", "<|im_end|>", "<think>hm</think>"),
+        ("llama", "<|eot|>", "<think>hm</think>"),
+        ("thinking", "<|im_end|>", ""),
+    ],
 )
 def test_on_history_the_assistants_tokens_are_found_without_generation_markers(strategy, template, end, earlier):
     tokenizer = caller_tokenizer(template)
@@ -44,7 +48,11 @@ def test_on_history_the_assistants_tokens_are_found_without_generation_markers(s
 
 def test_a_template_with_markers_and_its_twin_without_give_the_same_mask():
     body = "{{ m.content }}<|im_end|>"
-    form = "{% for m in messages %}<|im_start|>{{ m.role }}:{% if m.role == 'assistant' %}@{% else %}" + body + "{% endif %} {% endfor %}"
+    form = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{% if m.role == 'assistant' %}@{% else %}"
+        + body
+        + "{% endif %} {% endfor %}"
+    )
     templates = form.replace("@", body), form.replace("@", "{% generation %}" + body + "{% endgeneration %}")
     plain, marked = (history_loss_mask("sft", [HISTORY], caller_tokenizer(), chat_template=t) for t in templates)
     assert plain.loss_mask.equal(marked.loss_mask) and plain.loss_mask.any()
@@ -54,7 +62,9 @@ def test_advantages_may_be_per_trajectory_and_the_loss_unreduced():
     new, old = torch.randn(2, 2, 5, generator=torch.Generator().manual_seed(0)) / 9
     per_row, config = torch.tensor([1.0, -2.0]), ActorLossConfig()
     losses = [
-        ActorLoss(config)({"log_probs": new}, {"response_mask": ATTENTION, "old_log_probs": old, "advantages": given}, {})[0]
+        ActorLoss(config)(
+            {"log_probs": new}, {"response_mask": ATTENTION, "old_log_probs": old, "advantages": given}, {}
+        )[0]
         for given in (per_row, per_row[:, None], per_row[:, None].expand(2, 5))
     ]
     each, _ = get_policy_loss_fn("vanilla")(old, new, per_row[:, None].expand(2, 5), ATTENTION, "none", config)

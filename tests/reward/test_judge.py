@@ -24,7 +24,9 @@ def response_in(body):
 def judge(url, responses, on_failure="skip", **options):
     config = RewardConfig(on_failure=on_failure, judge=JudgeConfig(url=url, max_retries=2, **options))
     columns = {"raw_prompt": "Q", "reward_model": {"ground_truth": "secret"}, "origin": "rows, line 1"}
-    batch = DataProto.from_dict({}, {k: [v] * len(responses) for k, v in columns.items()} | {"response_text": responses})
+    batch = DataProto.from_dict(
+        {}, {k: [v] * len(responses) for k, v in columns.items()} | {"response_text": responses}
+    )
     return REWARD_MANAGERS.get("judge")(config, set())(batch).scores
 
 
@@ -83,5 +85,7 @@ def test_a_judge_that_answers_429_or_nonsense_neither_stalls_nor_spoils_a_run(tm
         return reply("Hm." if len(text) % 3 == 0 else f"Score: {5 + len(text) % 3}")
 
     with serving(answer) as url:
-        run = train(tmp_path, tiny(), "reward.reward_manager.name=judge", f"reward.judge.url='{url}'", "reward.on_failure=skip")
+        run = train(
+            tmp_path, tiny(), "reward.reward_manager.name=judge", f"reward.judge.url='{url}'", "reward.on_failure=skip"
+        )
     assert sum(run.series("reward/failed")) > 0 and min(run.series("critic/score/min")) == pytest.approx(0.6)

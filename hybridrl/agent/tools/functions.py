@@ -47,7 +47,10 @@ class FunctionTool(BaseTool):
         try:
             hints = typing.get_type_hints(function, include_extras=True)
             fields: dict[str, Any] = {
-                key: (hints.get(key, Any), Field(... if p.default is p.empty else p.default, description=notes.get(key)))
+                key: (
+                    hints.get(key, Any),
+                    Field(... if p.default is p.empty else p.default, description=notes.get(key)),
+                )
                 for key, p in named_parameters(function).items()
             }
             rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
