@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
+from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config import Config, TrainedRoleConfig
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
@@ -17,9 +18,10 @@ from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
+from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.checkpoints.inputs import data_identity, named_roles
 from hybridrl.trainer.checkpoints.manager import Checkpoints
-from hybridrl.trainer.collector import Collector
+from hybridrl.trainer.collector import VALIDATION_STREAM, Collector
 from hybridrl.trainer.console import Console, say
 from hybridrl.trainer.dry_run import dry_run
 from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
@@ -34,8 +36,6 @@ from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
 from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
-
-_VALIDATION_STREAM = 2**62  # Beyond any epoch.
 
 
 class PPOTrainer:
@@ -145,12 +145,14 @@ class PPOTrainer:
         scored: list[tuple[str, float, Metrics]] = []
         for start in range(0, len(dataset), size):
             tasks = [dataset[i] for i in range(start, min(start + size, len(dataset)))]
-            batch = self.collector.collect(tasks, [sampling] * options.n, _VALIDATION_STREAM, recorder)
+            batch = self.collector.collect(tasks, [sampling] * options.n, VALIDATION_STREAM, recorder)
             batch = self.annotate_validation(batch)
-            scores = batch.row_sums("token_level_scores").tolist()
-            scored += zip(batch["data_source"], scores, batch["reward_parts"], strict=True)
+            lasts = (episodes := Episodes(batch)).last_rows
+            scores = episodes.totals("token_level_scores")[lasts].tolist()
+            scored += zip(batch["data_source"][lasts], scores, batch["reward_parts"][lasts], strict=True)
             self.console.samples(batch, 0 if start else self.config.trainer.log_val_generations)
-        metrics = validation_metrics(scored, options.n) | {"val-aux/failed": recorder.take()["reward/failed"]}
+        failed = sum(count for name, count in recorder.take().items() if name.endswith("/failed"))
+        metrics = validation_metrics(scored, options.n) | {"val-aux/failed": failed}
         self.console.validation(self.global_step, metrics)
         return metrics
 
@@ -184,7 +186,8 @@ class PPOTrainer:
         """All that can fail cheaply comes before the workers."""
         config, manager = self.config, self.config.reward.reward_manager
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
-        self.prompts = prompts = Prompts(config, self.tokenizer)
+        self.agents = Agents(config, self.tokenizer, stack)
+        self.prompts = prompts = Prompts(config, self.tokenizer, plan=self.agents.plan)
         by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
@@ -192,8 +195,8 @@ class PPOTrainer:
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         self._rules = None
-        if config.reward.effective_rule_weight:
-            self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.sources, **manager.name_args)
+        if config.reward.effective_rule_weight and prompts.scored_sources:
+            self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
             stack.callback(self._rules.close)
             self._rules.wait_ready()
         self.console = stack.enter_context(closing(Console(self.total_steps)))
@@ -203,8 +206,9 @@ class PPOTrainer:
         config, model = self.config, self.config.actor_rollout_ref.model
         self.init_workers(placement)
         self.resharding = Replicas(config, placement, self.actor_rollout)
+        self.agents.start(placement, self._rules)
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, self.resharding, self._rules, self.reward_model)
+        self.collector = Collector(config, stops, self.resharding, self._rules, self.reward_model, self.agents)
         self.source: ExperienceSource = SyncSource(config, self.prompts, self.collector, self.recorder)
         states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
         roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))

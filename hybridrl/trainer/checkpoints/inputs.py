@@ -37,6 +37,8 @@ def data_identity(tasks: Iterable[Task]) -> dict[str, Any]:
     for task in tasks:
         count += 1
         prompts.update(repr((task.index, task.prompt_ids)).encode())
+        for image in task.images or ():
+            prompts.update(image)
         answers.update(json.dumps(_plain([task.data_source, task.ground_truth, task.extra_info])).encode())
     return {"number of prompts": count, "prompts' tokens": prompts.hexdigest(), "answers": answers.hexdigest()}
 
