@@ -10,8 +10,20 @@ from peft import PeftModel
 from transformers import AutoImageProcessor, AutoProcessor
 
 from hybridrl.config import ConfigError, load_config
+from hybridrl.trainer.checkpoints.export import choose_checkpoint, export_model
 from hybridrl.trainer.preflight import check_back_ends
 from tests.runs import Recording, on_pool, overrides, train
+
+AGENTS = """
+from hybridrl.agent import Workflow, register_workflow
+
+@register_workflow("looks_again")
+class LooksAgain(Workflow):
+    async def run(self, task):
+        reply = await self.policy.chat(task.raw_prompt, max_tokens=3)
+        await self.policy.chat([*task.raw_prompt, reply.message, {"role": "user", "content": "Sure?"}], max_tokens=3)
+        await self.policy.chat([{"role": "user", "content": "Something else"}], max_tokens=3)
+"""
 
 
 def data_for(model, folder):
@@ -50,6 +62,33 @@ def test_ppo_with_a_reference_and_a_critic_exports_what_it_trained(plain, tmp_pa
     assert gap(model, Recording.seen, "final", type(model.model).from_pretrained(run.model())) < 1e-4
     if model.sees:
         assert AutoImageProcessor.from_pretrained(run.model()).size == model.processor.image_processor.size
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "flan_t5"])
+def test_a_checkpoint_is_resumed_and_exported(plain, tmp_path, kind):
+    model, folders = plain(kind), [tmp_path / name for name in ("whole", "resumed", "exported")]
+    settings = *data_for(model, tmp_path), "trainer.save_freq=1", "actor.checkpoint.save_contents=[model,optimizer]"
+    settings += "actor.optim.optimizer=AdamW", "actor.optim.lr=0.01", "actor.freeze_vision_tower=true"
+    whole = train(folders[0], model.path, *settings, trainer=Recording)
+    first, batch = whole.path / "global_step_1", Recording.seen
+    export_model(choose_checkpoint(str(first)), folders[2])
+    assert gap(model, batch, "rollout_log_probs", type(model.model).from_pretrained(folders[2])) < 1e-4
+    resumed = train(
+        folders[1], model.path, *settings, "trainer.resume_mode=resume_path", f"trainer.resume_from_path={first}"
+    )
+    torch.testing.assert_close(resumed.weights(), whole.weights())
+
+
+def test_an_agents_samples_have_the_images_that_their_history_shows(plain, tmp_path):
+    model = plain("qwen2_5_vl")
+    (tmp_path / "agents.py").write_text(AGENTS)
+    agent = f"rollout.agent.path={tmp_path}/agents.py", "rollout.agent.default_agent_loop=looks_again"
+    sizes = *data_for(model, tmp_path), "data.max_response_length=48", "trainer.total_training_steps=1"
+    run = train(tmp_path, model.path, *agent, *sizes, trainer=Recording)
+    batch, prompts = Recording.seen, model.prompts()
+    wanted = [() if part else prompts[index][1] for index, part in zip(batch["index"], batch["part"], strict=True)]
+    assert list(batch["images"]) == wanted and len(batch) == 2 * 4 * 3
+    assert run.series("training/rollout_log_prob_gap")[0] < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "flan_t5"])
