@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class HostActor:
     @ray.method(concurrency_group="serve")
     def serve(self, role: str, method: str, call: Call) -> Any:
         return self._finish(role, method, lambda: self._host.serve(role, method, call).result())
+
+    @ray.method(concurrency_group="serve")
+    def in_collective(self) -> bool:
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        return any("/torch/distributed/" in frame.f_code.co_filename for stack in stacks for frame, _ in stack)
 
     def _finish(self, role: str, method: str, wait: Callable[[], Any]) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Worker groups on Ray: placement, calls and failures."""
 
+import contextlib
 import logging
 import math
 import re
@@ -105,7 +106,17 @@ class RayResourcePool(ResourcePool):
             for rank, (actor, call) in enumerate(zip(self._actors, calls, strict=True))
             if call is not None
         }
-        return lambda: _collect(f"{role.partition('#')[0]}.{method}", refs, self._call_timeout)
+        return lambda: _collect(f"{role.partition('#')[0]}.{method}", refs, self._call_timeout, self._stragglers)
+
+    def _stragglers(self, ranks: list[int]) -> list[int]:
+        """Of the ranks that give no answer, those that are not just waiting for another."""
+        import ray
+
+        asked = {self._actors[rank].in_collective.remote(): rank for rank in ranks}
+        answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=3 * _GRACE_SECONDS)
+        with contextlib.suppress(ray.exceptions.RayError):
+            return [rank for ref, rank in asked.items() if ref not in answered or not ray.get(ref)] or ranks
+        return ranks
 
     def close(self) -> None:
         import ray
@@ -130,7 +141,9 @@ def _node_order(placement: Any) -> tuple[str, str]:
     return next(entry["NodeManagerAddress"] for entry in ray.nodes() if entry["NodeID"] == node), node
 
 
-def _collect(what: str, refs: dict[int, Any], timeout: float | None = None) -> list[Any]:
+def _collect(
+    what: str, refs: dict[int, Any], timeout: float | None = None, stragglers: Callable[[list[int]], list[int]] = list
+) -> list[Any]:
     """Results by rank. A failure is raised when it comes, since the other ranks may wait in a collective for ever."""
     import ray
 
@@ -146,10 +159,9 @@ def _collect(what: str, refs: dict[int, Any], timeout: float | None = None) -> l
         if not ready and failures:
             break
         if not ready and time.monotonic() > deadline:
-            message = (
-                f"{what} hangs: {_ranks(pending.values())} gave no answer in {timeout:g} s (trainer.call_timeout)."
-            )
-            raise WorkerError(message, min(pending.values()), "hung")
+            ranks = stragglers(list(pending.values()))
+            message = f"{what} hangs: {_ranks(ranks)} gave no answer in {timeout:g} s (trainer.call_timeout)."
+            raise WorkerError(message, min(ranks), "hung")
         if not ready:
             continue
         rank = pending.pop(ready[0])
