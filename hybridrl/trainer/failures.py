@@ -55,6 +55,8 @@ def is_loss(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, HybridRLError) and not isinstance(error, WorkerError):  # A reward function's, say.
+        return False
     return bool(_causes(error) & {"OutOfMemoryError", "MemoryError"} or _NO_MEMORY.search(str(error)))
 
 
@@ -64,6 +66,6 @@ def with_memory_advice(error: BaseException) -> HybridRLError:
     )
     remedies = next((keys for call, keys in _REMEDIES.items() if re.search(rf"\b({call})\b", calls)), [_OFFLOAD])
     general = ["more workers (trainer.n_gpus_per_node, trainer.nnodes)", f"{_ROLES}.model.lora_rank"]
-    lines = [str(error).partition("\n")[0] or type(error).__name__, "Memory ran out. These would help:"]
+    lines = [str(error).strip() or type(error).__name__, "Memory ran out. These would help:"]
     lines += [f"  {remedy}" for remedy in (*remedies, *general)]
     return HybridRLError("\n".join([*lines, "trainer.dry_run=true shows what needs how much."]))

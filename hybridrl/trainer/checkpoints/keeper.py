@@ -11,7 +11,7 @@ from hybridrl import redaction
 from hybridrl.config import Config, ConfigError
 from hybridrl.errors import HybridRLError, did_you_mean
 from hybridrl.trainer.checkpoints.export import export_model, has_weights
-from hybridrl.trainer.checkpoints.store import BEST, LATEST, PARTIAL, Store, name_of
+from hybridrl.trainer.checkpoints.store import BEST, FETCHED, LATEST, PARTIAL, Store, name_of
 from hybridrl.trainer.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ class Keeper:
         whole = [step for step in self._local.steps() if self._local.is_whole(step)]
         if not whole:
             return
+        if self._local.has(FETCHED):
+            self._local.remove(FETCHED)
         scores = self._scores()
         best = self._prune(self._local, scores)
         if self._remote:

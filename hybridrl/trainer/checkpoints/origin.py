@@ -12,11 +12,19 @@ from hybridrl.config import ConfigError
 from hybridrl.config.checkpoint import CheckpointsConfig
 from hybridrl.config.fields import flatten
 from hybridrl.errors import HybridRLError
-from hybridrl.trainer.checkpoints.store import LATEST, MANIFEST, Checkpoint, Damaged, Store, name_of, open_checkpoint
+from hybridrl.trainer.checkpoints.store import (
+    FETCHED,
+    LATEST,
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    Store,
+    name_of,
+    open_checkpoint,
+)
 
 logger = logging.getLogger(__name__)
 
-_FETCHED = ".fetched"
 _AFRESH = "To start afresh, set trainer.resume_mode=disable or another trainer.default_local_dir."
 
 
@@ -70,10 +78,10 @@ def _fetched(checkpoint: Checkpoint, local: Store, remote: Store | None) -> Chec
     if checkpoint.store.is_local and not own:
         return checkpoint
     with local.reached():
-        partial, name = local.partial(checkpoint.step), checkpoint.name if own else _FETCHED
+        partial, name = local.partial(checkpoint.step), checkpoint.name if own else FETCHED
         logger.warning("Fetching %s.", checkpoint)
         checkpoint.store.download(checkpoint, partial)
-        shutil.rmtree(partial.with_name(_FETCHED), ignore_errors=True)
+        shutil.rmtree(partial.with_name(FETCHED), ignore_errors=True)
         local.set_aside([name])
         partial.rename(partial.with_name(name))
     return local.open(name)

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from hybridrl import redaction
 from hybridrl.errors import HybridRLError
@@ -20,6 +21,7 @@ FORMAT_VERSION = 2  # Format 1 has the models alone, and its manifest only the s
 MANIFEST = "checkpoint.json"
 LATEST, BEST = "latest_checkpointed_iteration.txt", "best_checkpointed_iteration.txt"
 PARTIAL = ".partial_step_"
+FETCHED = ".fetched"  # The local copy of another run's remote checkpoint.
 
 
 class Damaged(HybridRLError):
@@ -54,8 +56,8 @@ class Store:
     def __init__(self, url: str | Path) -> None:
         self._url = str(url).rstrip("/")
         with self.reached():
-            self.fs, self.root = fsspec.url_to_fs(self._url) if "://" in self._url else (fsspec.filesystem("file"), url)
-        if is_local := "file" in self.fs.protocol:
+            self.fs, self.root = fsspec.url_to_fs(self._url) if "://" in self._url else (LocalFileSystem(), url)
+        if is_local := isinstance(self.fs, LocalFileSystem):
             self.root = Path(self.root).expanduser().resolve()
         self.root, self.is_local = str(self.root).rstrip("/"), is_local
 
