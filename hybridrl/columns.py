@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -81,9 +82,12 @@ class Ragged:
 
     def rows(self, rows: np.ndarray | slice = slice(None)) -> list[np.ndarray]:
         """Views of these rows' entries in `values`."""
-        sizes = np.ones_like(self.lengths) if self.uniform else self.lengths
-        ends = np.cumsum(sizes)[rows]
-        return [self.values[start:end] for start, end in zip((ends - sizes[rows]).tolist(), ends.tolist(), strict=True)]
+        starts, ends = self._offsets[:-1][rows].tolist(), self._offsets[1:][rows].tolist()
+        return [self.values[start:end] for start, end in zip(starts, ends, strict=True)]
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        return np.arange(len(self) + 1) if self.uniform else np.append(0, np.cumsum(self.lengths))
 
     def dense(self) -> torch.Tensor:
         shape, dtype = (len(self), self.width), _numpy_type(self.dtype)
@@ -202,12 +206,13 @@ def width_of(column: Column) -> int:
     return int(dense(take(column, np.arange(0))).shape[1])
 
 
-def blocks(*columns: Column) -> Iterator[list[torch.Tensor]]:
+def blocks(*columns: Column) -> Iterator[list[np.ndarray]]:
     """The columns' dense forms, a few rows at a time. They stay in the processor's cache, whatever the batch's size."""
     rows, size = len(columns[0]), max(1, _BLOCK_ENTRIES // max(1, width_of(columns[0])))
     for start in range(0, max(rows, 1), size):
         block = np.arange(start, min(start + size, rows))
-        yield [dense(c.take(block)) if isinstance(c, LazyColumn) else c[start : start + size] for c in columns]
+        tensors = (dense(c.take(block)) if isinstance(c, LazyColumn) else c[start : start + size] for c in columns)
+        yield [(t.float() if t.dtype == torch.bfloat16 else t).numpy(force=True) for t in tensors]
 
 
 def is_uniform(column: Column) -> bool:
@@ -221,9 +226,9 @@ def row_sums(column: Any) -> torch.Tensor:
         return torch.tensor(column.sums)
     if is_uniform(column) and column.dtype.is_floating_point:
         return torch.from_numpy(np.where(column.lengths, column.values, 0) * column.lengths).to(column.dtype)
-    return (
-        torch.cat([block.sum(-1) for (block,) in blocks(column)]) if isinstance(column, LazyColumn) else column.sum(-1)
-    )
+    if isinstance(column, LazyColumn):
+        return torch.cat([torch.from_numpy(block).sum(-1) for (block,) in blocks(column)])
+    return column.sum(-1)
 
 
 def row_counts(*columns: Any) -> np.ndarray:
@@ -231,5 +236,5 @@ def row_counts(*columns: Any) -> np.ndarray:
     if all(map(is_uniform, columns)):
         overlaps = np.min([c.starts + c.lengths for c in columns], 0) - np.max([c.starts for c in columns], 0)
         return overlaps.clip(0) * np.all([c.values != 0 for c in columns], 0)
-    nonzero = (np.logical_and.reduce([tensor.bool().numpy() for tensor in block]) for block in blocks(*columns))
+    nonzero = (np.logical_and.reduce([array != 0 for array in block]) for block in blocks(*columns))
     return np.concatenate([np.count_nonzero(block, axis=1) for block in nonzero])

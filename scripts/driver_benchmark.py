@@ -60,6 +60,9 @@ class Light:
         read(batch, [*TOKEN_COLUMNS, *loss.columns, "rollout_log_probs", "weight_versions", ROUTING])
         return {"grad_norm": 1.0}
 
+    def describe_model(self) -> dict[str, Any]:
+        return {"learns": False, "source": "", "identity": {}}
+
     def offload(self) -> None:
         pass
 

@@ -83,11 +83,11 @@ def _discounted_sums(values: Tensor, mask: Tensor, discount: float) -> Tensor:
 def gae(token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float) -> Estimate:
     """Generalised advantage estimation, whitened over the batch."""
     blocks = zip(*(tensor.split(_GAE_ROWS) for tensor in (token_level_rewards, values, response_mask)), strict=True)
-    advantages, returns = map(torch.cat, zip(*(_gae(*block, gamma, lam) for block in blocks), strict=True))
+    advantages, returns = map(torch.cat, zip(*(_gae(gamma, lam, *block) for block in blocks), strict=True))
     return masked_whiten(advantages, response_mask), returns
 
 
-def _gae(token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float) -> Estimate:
+def _gae(gamma: float, lam: float, token_level_rewards: Tensor, values: Tensor, response_mask: Tensor) -> Estimate:
     response_mask = response_mask.bool()
     values = clean(values, response_mask)
     # With no discount left, a masked position holds the value of the next token that the policy wrote.

@@ -25,13 +25,16 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
 
 def masked_whiten(values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:
     """Give the selected positions unit sample variance, and zero mean unless `shift_mean` is off. The rest are 0."""
-    mask = mask.bool()
+    values, mask = torch.broadcast_tensors(values, mask.bool())
     if not mask.numel():
         return clean(values, mask)
     # Measured from one of the values, equal values are exact zeros; rounding noise would be scaled up 10,000 times.
     shifted = values - torch.where(mask, values.detach(), -torch.inf).max().nan_to_num(neginf=0.0)
-    centred = clean(shifted - masked_mean(shifted, mask), mask)
-    variance = centred.square().sum() / (mask.count_nonzero() - 1).clamp(min=1)
+    # In place from here, since a whole batch's tensor takes longer to allocate than to compute with.
+    outside, count = ~mask, mask.count_nonzero()
+    centred = shifted.to(torch.promote_types(shifted.dtype, torch.float32)).masked_fill_(outside, 0)
+    centred.sub_(centred.sum() / count.clamp(min=1)).masked_fill_(outside, 0)
+    variance = centred.square().sum() / (count - 1).clamp(min=1)
     whitened = centred / (variance + 1e-8).sqrt()
     return whitened if shift_mean else clean(whitened + masked_mean(values, mask), mask)
 

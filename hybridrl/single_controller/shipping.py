@@ -47,8 +47,8 @@ def find_code(files: Iterable[str] = ()) -> dict[str, dict[Path, Path]]:
     external = os.environ.get("HYBRIDRL_USE_EXTERNAL_MODULES", "").split(",")
     even_if_installed = {"hybridrl", *(name.strip().partition(".")[0] for name in external)}
     main = sys.modules["__main__"]
-    script = [Path(main.__file__)] if getattr(main, "__file__", None) else []
-    pending = even_if_installed | {file.stem for file in given} | _imports([*script, *given])
+    script = [Path(file)] if (file := getattr(main, "__file__", None)) else []
+    pending = even_if_installed | {path.stem for path in given} | _imports([*script, *given])
     pending |= {name.partition(".")[0] for name in [*sys.modules, getattr(main.__spec__, "name", "")]}
 
     found, seen = {}, {*_OF_THE_MACHINE, *sys.stdlib_module_names}

@@ -78,7 +78,8 @@ class Inheritance:
 
     @classmethod
     def capture(cls) -> "Inheritance":
-        variables, defaults = {}, {}
+        variables: dict[str, str] = {}
+        defaults: dict[str, str] = {}
         for name, value in os.environ.items():
             if name in _listed:
                 variables[name] = value

@@ -1,7 +1,7 @@
 """Collecting experience: generate responses to tasks, and score them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,12 +17,16 @@ from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.metrics import Recorder
 
 
+class Generator(Protocol):
+    def generate_sequences(self, prompts: DataProto, /) -> DataProto: ...
+
+
 class Collector:
     def __init__(
         self,
         config: Config,
         stop_token_ids: Sequence[int],
-        actor_rollout: WorkerGroup,
+        actor_rollout: Generator,
         rules: RewardManager | None,
         reward_model: WorkerGroup | None,
     ) -> None:

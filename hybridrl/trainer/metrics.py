@@ -80,14 +80,14 @@ def _over_tokens(mask: Any, column: Any, less: Column | None = None) -> _Summary
         summary.add(values[repeats > 0], repeats[repeats > 0])
         return summary
     for selected, values, *others in blocks(mask, column, *(() if less is None else (less,))):
-        summary.add((values - others[0] if others else values).detach().double().numpy()[selected.bool().numpy()])
+        summary.add((values - others[0] if others else values)[selected != 0])
     return summary
 
 
 def _sampled_entropy(batch: DataProto, tokens: np.ndarray) -> float:
     """Unlike `actor/entropy`, this covers the rows that the update leaves out."""
     if ((tokens == 0) | (tokens == batch["response_length"].numpy())).all():  # Then the log-probs stay in their store.
-        return -batch.row_sums("rollout_log_probs")[tokens > 0].double().sum().item() / int(tokens.sum())
+        return -float(batch.row_sums("rollout_log_probs").double().numpy()[tokens > 0].sum()) / int(tokens.sum())
     return -_over_tokens(batch.tensor_columns["response_mask"], batch.tensor_columns["rollout_log_probs"]).mean
 
 
