@@ -18,4 +18,6 @@ def __getattr__(name: str) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not installed. Falling back")  # About parts that we do not use.
         from hybridrl.engine.megatron.engine import MegatronEngine
+    old = r"load_state_dict|torch\.distributed\.(all_gather_into|reduce_scatter)_tensor"  # Megatron still calls these.
+    warnings.filterwarnings("ignore", f"`({old})` is deprecated", FutureWarning)
     return MegatronEngine

@@ -1,6 +1,7 @@
 """Models, layouts, and what the tests run on each rank."""
 
 import functools
+import gc
 
 import torch
 import torch.distributed as dist
@@ -71,7 +72,24 @@ class Rank(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def run(self, function):
+        forget_layouts()
         return function()
+
+
+def forget_layouts():
+    """A layout has dozens of groups, and each gloo group a thread that polls. A run has few layouts; we have many."""
+    from megatron.core import parallel_state
+
+    from hybridrl.engine.megatron.layout import _MADE
+
+    if len(_MADE.get(dist.group.WORLD, ())) > 1:
+        dist.barrier()
+        _MADE.clear()
+        while group := parallel_state._global_process_group_list.pop():
+            dist.destroy_process_group(group)
+        parallel_state._global_process_group_list = None
+        gc.collect()
+        gc.freeze()  # Or each collection would walk all of torch and transformers again.
 
 
 def runner(request):

@@ -69,7 +69,7 @@ def case(name, workers, words, options=None, **keys):
 RECOMPUTE, FLAT = {"enable_gradient_checkpointing": True}, {"share_prefixes": False}
 ENDS = {"account_for_loss_in_pipeline_split": True, "deallocate_pipeline_outputs": True}
 CASES = [
-    *(case(name, 2, words) for name in FAMILIES for words in ("tp2", "pp2", "cp2")),
+    *(case(name, 2, words) for words in ("tp2", "pp2", "cp2") for name in FAMILIES),
     *(case(name, 2, "ep2") for name in ("qwen3_moe", "deepseek_v3")),
     case("llama", 2, ""),
     case("llama", 2, "", use_distributed_optimizer=False),

@@ -1,4 +1,4 @@
-"""Whole runs, against the same runs under FSDP2."""
+"""Whole runs: against the same run under FSDP2, and resumed."""
 
 import pytest
 from transformers import AutoModelForSequenceClassification
@@ -30,3 +30,16 @@ def test_ppo_with_all_four_roles_in_their_own_layouts(tmp_path, model, ray_pool)
         assert actual.series(name) == pytest.approx(expected.series(name), rel=1e-3, abs=1e-6), name
     assert relative_error(actual.change(path), expected.change(path)) < 1e-3
     assert relative_error(actual.weights("critic"), expected.weights("critic")) < 1e-5
+
+
+def test_a_run_resumes_under_another_layout(tmp_path, model, ray_pool):
+    def run(name, workers, *settings):
+        common = ["actor.strategy=megatron", "actor.optim.override_optimizer_config.momentum=0.9"]
+        common += ["trainer.launcher=ray", f"trainer.n_gpus_per_node={workers}", "trainer.save_freq=1"]
+        return train(tmp_path / name, model("llama"), *common, *settings, trainer=on_pool(ray_pool(workers)))
+
+    unbroken = run("unbroken", 4, "actor.megatron.pipeline_model_parallel_size=2")
+    start = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={unbroken.path}/global_step_1"]
+    resumed = run("resumed", 2, "actor.megatron.tensor_model_parallel_size=2", *start)
+    assert not (resumed.path / "global_step_1").exists()
+    assert relative_error(resumed.change(model("llama")), unbroken.change(model("llama"))) < 1e-3

@@ -1,7 +1,7 @@
 """Lets megatron-core 0.16 run on a CPU, in every Python process that has this folder on its `PYTHONPATH`.
 
-It stands in for `torch.cuda`, the device named "cuda", copies to and from it, its random state, compiled kernels and one
-collective of NCCL's. But for `Tensor.cuda`, only Megatron's own modules see that, once they are imported.
+It stands in for `torch.cuda`, the device named "cuda", copies to and from it, its random state, compiled kernels and
+one collective of NCCL's. But for `Tensor.cuda`, only Megatron's own modules see that, once they are imported.
 """
 
 import contextlib
