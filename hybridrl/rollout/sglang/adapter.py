@@ -169,9 +169,14 @@ class SGLangAdapter(EngineAdapter):
         return json.loads(answer["message"])
 
     async def receive(self, order: dict[str, Any]) -> list[dict[str, Any]]:
+        if adapter := order.get("adapter"):
+            if ignored := [key for key in ("use_rslora", "rank_pattern", "alpha_pattern") if adapter.get(key)]:
+                raise ConfigError(f"SGLang would ignore {ignored[0]} in the adapter of model.lora_adapter_path.")
+            if isinstance(adapter["target_modules"], str):  # It takes no pattern, and goes by the tensors' names.
+                order = order | {"adapter": adapter | {"target_modules": "all"}}
         if self.has_receiver:
             return await self._ask_workers({"order": json.dumps(order)})
-        if order.get("adapter") is None:
+        if not adapter:
             body = {"model_path": order["folder"], "load_format": "safetensors", "flush_cache": False}
             await self.http.post("/update_weights_from_disk", body)
         return []

@@ -12,6 +12,7 @@ from hybridrl.engine.hf_model import distinct_weights
 from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.rollout import GenerationRequest, SamplingParams
 from hybridrl.rollout.sglang.adapter import SGLangAdapter
+from hybridrl.transport.order import Order
 from tests.oracle import plain_log_probs
 from tests.rollout.contract import PADDED_VOCAB, PROMPTS, RolloutContract, each_prompt, greedy, make_rollout, run
 from tests.suites.sglang.held import assert_holds, dumping_to
@@ -88,6 +89,10 @@ class TestTwoWorkers(RolloutContract):
         monkeypatch.setenv("HYBRIDRL_ROLLOUT_API_KEY", engine.connection.key)
         with pytest.raises(ConfigError, match=message):
             make_rollout("sglang", tiny(), RolloutConfig(name="sglang", **keys), url=engine.connection.url, **options)
+
+    def test_an_adapter_whose_scale_would_be_ignored_is_refused(self, rollout):
+        with pytest.raises(ConfigError, match="use_rslora"):
+            rollout.receive(Order("checkpoint", "update", 1, 60, adapter={"use_rslora": True}))
 
     def test_a_client_without_the_admin_key_is_told_where_to_give_it(self, engine, tiny):
         with pytest.raises(ConfigError, match="HYBRIDRL_ROLLOUT_API_KEY"):

@@ -14,6 +14,11 @@ def _block_fp8_linear(input, weight, block_size, weight_scale, input_scale=None,
     return torch.nn.functional.linear(input, whole.to(input.dtype), bias)
 
 
+def _softmax_topk(hidden_states, gating_output, topk, renormalize, **_):
+    weights, experts = gating_output.float().softmax(-1).topk(topk)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, experts.int()
+
+
 def _unpinned(factory):
     return functools.wraps(factory)(lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs))
 
@@ -21,8 +26,10 @@ def _unpinned(factory):
 def install():
     if multiprocessing.parent_process() is None:  # The HTTP server computes nothing.
         return
+    from sglang.srt.layers.moe import topk
     from sglang.srt.layers.quantization import fp8, fp8_utils
 
+    topk.fused_topk = _softmax_topk
     torch.cuda.synchronize = lambda device=None: None  # After memory is released.
     # LoRA and routed experts ask for pinned memory.
     torch.Tensor.pin_memory = lambda self: self
