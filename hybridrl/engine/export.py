@@ -1,24 +1,21 @@
-"""A stream of named tensors as a Hugging Face checkpoint, of which no more than one file is ever in memory."""
+"""A stream of named tensors as a Hugging Face checkpoint, of which no more than two files are ever in memory."""
 
 import copy
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, rename_source_key, revert_weight_conversion
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hybridrl.engine.hf_model import parameters_on_meta
 from hybridrl.errors import HybridRLError
+from hybridrl.transport.buckets import Weights
+from hybridrl.transport.files import write_files
 
-Weights = Iterable[tuple[str, torch.Tensor]]
-
-FILE_BYTES = 4 << 30
+FILE_BYTES = 2 << 30
 
 _architectures: dict[str, Any] = {}  # By config: a weight sync asks for the same one at every step.
 
@@ -70,31 +67,4 @@ def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) 
     model.save_pretrained(folder, state_dict={})  # The configs, and the model's own code if it has any.
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()
-    contents: list[list[str]] = []
-    total = 0
-    for tensors in _files(_as_stored(model, stream)):
-        save_file(tensors, folder / f"model-{len(contents)}.safetensors.part", metadata={"format": "pt"})
-        contents.append(list(tensors))
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    places: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        file = SAFE_WEIGHTS_NAME if len(contents) == 1 else f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
-        (folder / f"model-{number}.safetensors.part").rename(folder / file)
-        places |= dict.fromkeys(names, file)
-    if len(contents) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
-def _files(stream: Weights) -> Iterator[dict[str, torch.Tensor]]:
-    """The tensors of each file. It is always the same dictionary, emptied so that the caller keeps none alive."""
-    tensors: dict[str, torch.Tensor] = {}
-    size = 0
-    for name, tensor in stream:
-        if tensors and size + tensor.nbytes > FILE_BYTES:
-            yield tensors
-            tensors.clear()
-            size = 0
-        tensors[name] = tensor.cpu().contiguous()
-        size += tensor.nbytes
-    yield tensors
+    write_files(_as_stored(model, stream), folder, FILE_BYTES)

@@ -108,7 +108,6 @@ class ModelWorker(Worker):
         trained = list(self.engine.adapter_weights()) if adapter else []
         if self.rank == 0:
             export.save_pretrained(meta_model(self._model, torch.float32, self._head), [], folder, writes=True)
-            (folder / "model.safetensors").unlink()
             self._save_tokenizer(path)
             if adapter:
                 write_adapter(adapter, trained, Path(path, "lora_adapter"))
