@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -23,12 +23,16 @@ from hybridrl.trainer.metrics import Recorder
 VALIDATION_STREAM = 2**62  # Beyond any epoch.
 
 
+class Generator(Protocol):
+    def generate_sequences(self, prompts: DataProto, /) -> DataProto: ...
+
+
 class Collector:
     def __init__(
         self,
         config: Config,
         stop_token_ids: Sequence[int],
-        actor_rollout: WorkerGroup,
+        actor_rollout: Generator,
         rules: RewardManager | None,
         reward_model: WorkerGroup | None,
         agents: Agents | None = None,

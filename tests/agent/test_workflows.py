@@ -218,7 +218,7 @@ def test_each_task_set_is_sampled_and_trained_at_its_own_temperature(agents):
     assert batch["rollout_log_probs"][:3, 0].max() < -1 and batch["rollout_log_probs"][3:, 0].min() > -0.01
     torch.testing.assert_close(batch["ref_log_prob"], batch["rollout_log_probs"], atol=1e-3, rtol=0)
     assert metrics[GAP] < 1e-4 and abs(metrics["actor/kl_loss"]) < 1e-6
-    with pytest.raises(HybridRLError, match="no row has the data source 'hott'. Did you mean hot"):
+    with pytest.raises(HybridRLError, match=r"no row has the data source 'hott'\. Did you mean hot"):
         agents.train("rollout.task_sets.hott.top_k=3", rows=rows)
     with pytest.raises(HybridRLError, match=r"task_sets\.hot\.temperature must be above 0"):
         agents.train("rollout.task_sets.hot.temperature=0", rows=rows)
