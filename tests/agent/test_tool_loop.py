@@ -145,7 +145,7 @@ def test_a_tool_class_in_verls_config_file_is_created_released_and_rewards_its_t
             config: {{type: native, log: {agents.folder}/log}}
             tool_schema:
               type: function
-              function: {{name: double, description: Twice., parameters: {{type: object, properties: {{x: {{type: integer}}}}}}}}
+              function: {{name: double, description: Twice., parameters: {{properties: {{x: {{type: integer}}}}}}}}
         """,
     )
     info = {"tools_kwargs": {"double": {"create_kwargs": {"factor": 2}}}}
