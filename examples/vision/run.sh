@@ -17,7 +17,7 @@ exec python -m hybridrl.trainer.main_ppo \
     data.mm_processor_kwargs='{do_image_splitting: false, size: {longest_edge: 128}, max_image_size: {longest_edge: 128}}' \
     custom_reward_function.path="$here/task.py" \
     actor_rollout_ref.model.path=HuggingFaceTB/SmolVLM-256M-Instruct \
-    actor_rollout_ref.rollout.n=8 \
+    actor_rollout_ref.rollout.n=16 \
     actor_rollout_ref.actor.freeze_vision_tower=true \
     actor_rollout_ref.actor.ppo_mini_batch_size=8 \
     actor_rollout_ref.actor.optim.lr=2e-5 \
