@@ -32,7 +32,8 @@ class Activations:
 
     @property
     def masks(self) -> float:
-        return self.stream.pairs * self.role.width
+        """Megatron holds every micro-batch's until the pass ends."""
+        return self.stream.pairs * self.role.width * (self.stream.micro_batches if self.role.on_megatron else 1)
 
     def kept(self, layer: Layer) -> float:
         """What a layer keeps for its backward pass."""
@@ -41,6 +42,8 @@ class Activations:
         norms += self._tokens / role.tensor * layer.head_norms * self._norm()
         # The gate, its activation, the other branch and their product; or the first two of those.
         mlp = (4 if role.architecture.gated else 2) * self._inner(layer.mlp)
+        if role.on_megatron:  # It copies the other branch, and makes cosines and sines anew for queries and keys.
+            mlp += self._inner(layer.mlp) + 4 * self._tokens * role.architecture.key_size * role.width
         return norms + self._attention() + mlp + self._experts(layer)
 
     def backward(self, layer: Layer) -> float:
@@ -92,7 +95,7 @@ class Activations:
         role, model = self.role, self.role.architecture
         router = self._own_tokens * FLOAT * (2 * model.experts + (model.hidden if role.width < FLOAT else 0))
         if role.on_megatron:  # It weighs the product. Each rank that has part of an expert gets all its tokens.
-            return router + role.expert_tensor * self._routed(model.hidden) + 5 * self._routed(layer.expert_mlp)
+            return router + role.expert_tensor * self._routed(model.hidden) + 6 * self._routed(layer.expert_mlp)
         return router + 2 * self._routed(model.hidden) + 4 * self._routed(layer.expert_mlp)
 
     def _attention(self, scores: bool = True) -> float:

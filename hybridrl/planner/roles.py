@@ -96,11 +96,14 @@ class Role:
         return resolve_dtype(self.model.compute_dtype, torch.device(self.device if here else "cpu")).itemsize
 
     @property
-    def shares_prefixes(self) -> bool:
-        """Megatron gives each sequence its own tokens under Transformer Engine, which a GPU is taken to have."""
+    def on_transformer_engine(self) -> bool:
+        """A GPU is taken to have it."""
         local = self.megatron.override_transformer_config.get("transformer_impl") == "local"
-        flattened = self.on_megatron and self.device == "cuda" and self.width == 2 and not local
-        return self.model.share_prefixes and self.model.use_remove_padding and not flattened
+        return self.on_megatron and self.device == "cuda" and self.width == 2 and not local
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.model.share_prefixes and self.model.use_remove_padding and not self.on_transformer_engine
 
     @property
     def recomputes(self) -> bool:

@@ -18,7 +18,7 @@ class Stream(NamedTuple):
     scored: int  # Those that need an output.
     keys: int  # Attention copies a token's key and value for each tile that sees it.
     pairs: int  # The cells of attention's masks.
-    count: int  # Micro-batches in the pass.
+    micro_batches: int  # In the whole pass.
 
 
 def largest_stream(config: Config, role: Role, prompts: int, limit: MicroLimit, shuffled: bool = False) -> Stream:
@@ -39,6 +39,8 @@ def largest_stream(config: Config, role: Role, prompts: int, limit: MicroLimit, 
     scored = own if role.head == "score" else int((positions >= prompt - 1).sum())
     if not packed:
         return Stream(tokens, scored, tokens, tokens * length(1), count)
+    if role.on_transformer_engine:
+        return Stream(tokens, scored, tokens, 0, count)
     if role.device == "cuda" and not role.on_megatron and is_flash(role.model.attention):
         starts = np.flatnonzero(np.diff(positions) != 1) + 1
         return Stream(tokens, scored, tokens + int(positions[starts].sum()), 0, count)

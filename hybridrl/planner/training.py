@@ -129,8 +129,8 @@ class ModelMemory:
         """Activations at their own peak, and as buckets whatever the pass needs beyond that at its worst moment."""
         role, made = self.role, Activations(self.role, stream)
         kinds, recomputes = set(stage.layers), role.recomputes
-        one = made.masks + (len(stage.layers) * made.state if recomputes else sum(map(made.kept, stage.layers)))
-        held = one * self._in_flight(stage, stream.count)
+        one = len(stage.layers) * made.state if recomputes else sum(map(made.kept, stage.layers))
+        held = made.masks + one * self._in_flight(stage, stream.micro_batches)
         in_head = held + (made.head(True) if stage.last else 0)
         in_layer = held + max(made.backward(x) + recomputes * made.kept(x) for x in kinds)
         head, layer, end = self._in_transit(stage)
