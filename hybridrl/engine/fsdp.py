@@ -20,7 +20,7 @@ from hybridrl.engine.device import release_cached_memory, resolve_dtype
 from hybridrl.engine.hf_model import distinct_weights, open_model, recompute_layers, require_whole
 from hybridrl.engine.layout import check_fsdp, sequence_group, shard_count
 from hybridrl.engine.logprobs import LogitMap
-from hybridrl.engine.lora import Lora, plain_name
+from hybridrl.engine.lora import Lora, plain_name, rewrites_base
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
 from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
@@ -59,7 +59,7 @@ class FSDPEngine(Engine):
         self.config, self.optim, self.device = model, optim, device
         self.dtype = resolve_dtype(model.compute_dtype, device)
         self.master_dtype = torch.float32 if optim else self.dtype
-        self.model, stored = open_model(model, self.master_dtype, head)
+        self.model, stored = open_model(model, self.master_dtype, head, whole=rewrites_base(model))
         world, self._split = dist.get_world_size(), fsdp.ulysses_sequence_parallel_size
         check_fsdp(self.model.config, fsdp, world, "fsdp_config")
         self._group, self._replicas = sequence_group(fsdp, device), world // shard_count(fsdp, world)

@@ -50,13 +50,17 @@ def plain_attention(config: Any, asked: str | None = None) -> str | None:
     return "eager" if asked == "eager" or getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def open_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") -> tuple[Any, StoredWeights | None]:
+def open_model(
+    model: ModelConfig, dtype: torch.dtype, head: Head = "tokens", whole: bool = False
+) -> tuple[Any, StoredWeights | None]:
     """The model with its parameters on the meta device, and the files to fill them from.
 
     What only transformers' own loader can read comes whole instead, and without files.
     """
     built = meta_model(model, dtype, head)
-    if getattr(built.config, "quantization_config", None):
+    if whole:
+        reason = "its adapter is derived from its weights"
+    elif getattr(built.config, "quantization_config", None):
         reason = "it is quantized"
     elif not (files := weight_files(model.path)):
         reason = "it has no weight files of the usual names"

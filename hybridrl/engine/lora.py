@@ -14,10 +14,21 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from hybridrl.config.model import TrainedModelConfig
+from hybridrl.config.model import ModelConfig, TrainedModelConfig
 from hybridrl.errors import ConfigError, import_extra
 
 _ADAPTER, _PREFIX, _FILE = "default", "base_model.model.", "adapter_model.safetensors"
+
+
+def rewrites_base(config: ModelConfig) -> bool:
+    """Whether putting the adapter in changes the model's own weights, as PiSSA and OLoRA do."""
+    if not (path := config.get("lora_adapter_path")):
+        return False
+    try:
+        start = import_extra("peft", "lora").LoraConfig.from_pretrained(path).init_lora_weights
+    except (ValueError, OSError):  # `Lora` reports it.
+        return False
+    return start not in (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Lora:
@@ -41,8 +52,6 @@ class Lora:
             self.config.base_model_name_or_path = config.path
             if self.config.use_dora or self.config.lora_bias or self.config.target_parameters:
                 raise ValueError("only plain LoRA on linear layers is supported")
-            if self.config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-                raise ValueError(f"{self.config.init_lora_weights} rewrites the base weights; convert it to plain LoRA")
             self.config.modules_to_save = None
             self.config.task_type = None
             peft.inject_adapter_in_model(self.config, model)

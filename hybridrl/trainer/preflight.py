@@ -9,12 +9,14 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.plan import trained_roles
 from hybridrl.engine.hf_model import load_model_config
+from hybridrl.engine.layout import check_fsdp
 from hybridrl.engine.megatron.support import check_model as check_megatron
 from hybridrl.engine.optimizer import build_optimizer
+from hybridrl.engine.routing import check_routing
 from hybridrl.errors import import_extra
 from hybridrl.rollout.backends import engine_adapter
 from hybridrl.rollout.server.process import check_installed
-from hybridrl.workers.base import tokenizer_of
+from hybridrl.workers.base import layout_of, tokenizer_of
 from hybridrl.workers.ref_policy import reference_model
 from hybridrl.workers.reward_model import label_index
 
@@ -35,6 +37,15 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
             check_megatron(load_model_config(model), role.megatron, ranks, f"{key}.megatron")
             if installed and not importlib.util.find_spec("megatron"):
                 import_extra("megatron", "megatron")
+        else:
+            check_fsdp(
+                load_model_config(model),
+                layout_of(role, strategy),
+                ranks,
+                f"{key}.{'fsdp' if role.get('fsdp') else 'fsdp_config'}",
+            )
+    if roles.actor.router_replay.mode != "disabled":
+        check_routing(load_model_config(roles.model), "actor_rollout_ref.actor.router_replay.mode")
     if installed and roles.rollout.name != "native" and not roles.rollout.urls:
         check_installed(engine_adapter(roles.rollout.name), roles.rollout.python)
 

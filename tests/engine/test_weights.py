@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.core_model_loading import Chunk, WeightConverter
@@ -147,3 +147,14 @@ def test_an_adapter_is_handed_out_as_peft_stores_it(alone, tiny, tmp_path):
     with engine.without_adapter():
         assert relative_error(weights(engine), base) == 0
     assert relative_error(weights(alone(build, path, lora_adapter_path=str(tmp_path))), weights(engine)) == 0
+
+
+def test_an_adapter_that_rewrites_the_base_weights_gives_pefts_model(alone, tiny, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    model = get_peft_model(tiny_model("llama"), config)
+    with torch.no_grad():
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            parameter.mul_(1.5)
+    model.save_pretrained(tmp_path)
+    engine = alone(build, tiny("llama"), lora_adapter_path=str(tmp_path))
+    torch.testing.assert_close(engine.infer(BATCH)["log_probs"], plain_outputs(model, BATCH)[0], atol=1e-4, rtol=1e-4)
