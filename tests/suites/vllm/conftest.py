@@ -9,7 +9,8 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def shim():
-    search_path = [str(Path(__file__).parent / "shim"), os.environ.get("PYTHONPATH")]
+    folder = str(Path(__file__).parent / "shim")
+    search_path = [folder, os.environ.get("PYTHONPATH")]
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "HYBRIDRL_ROLLOUT_API_KEY": "key-of-the-tests",  # So that a run can take over a server that a test started.
@@ -17,8 +18,10 @@ def shim():
         "VLLM_CACHE_ROOT": str(Path(sys.prefix, "vllm-cache")),
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "TORCH_COMPILE_DISABLE": "1",
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",
     }
     with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)  # Ray's workers get this search path in place of the variable.
         for name, value in variables.items():
             patch.setenv(name, value)
         yield
