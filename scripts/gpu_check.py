@@ -54,6 +54,9 @@ class Watching(PPOTrainer):
         self.free_when_awake = self.free()
         return super().step()
 
+    def save(self, folder: Path) -> None:
+        """The checks' checkpoints would fill a disk."""
+
     def free(self) -> int:
         if self.config.trainer.device == "cpu":
             return 0
@@ -91,6 +94,7 @@ class Bench:
             {MODEL}.path={self.folder}/model {MODEL}.tokenizer_path={self.folder}/tokenizer
             custom_reward_function.path={Path(__file__).resolve()} reward.num_workers=1 trainer.launcher=inline
             trainer.device={self.device} trainer.total_training_steps={steps} trainer.default_local_dir={run}
+            {ACTOR}.checkpoint.save_contents=[hf_model] critic.checkpoint.save_contents=[hf_model]
         """
         Watching(load_config([*common.split(), *settings])).fit()
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

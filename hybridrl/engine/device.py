@@ -22,6 +22,8 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def release_cached_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.ipc_collect()  # Blocks that another process had mapped.
     if device.type != "cpu":
         torch.accelerator.empty_cache()
 

@@ -96,6 +96,7 @@ class ReshardingManager:
         senders = [policy.address for policy in policies if policy.address]
         order = Order(self.transport, "", policies[0].version, rollout.timeout, senders, group=self._group)
         adapter = policies[0].adapter
+        self.make_room()
         if adapter is not None and rollout.name != "native":
             if not self._has_base:
                 self._update(order)
@@ -103,7 +104,12 @@ class ReshardingManager:
         else:
             self._update(order, changed_only=self._has_base)
         self._has_base = adapter is not None  # Under LoRA a rollout keeps its weights even when it sleeps.
+        self.make_room()
         on_rollout(self.rollouts.wake_rollout)
+
+    def make_room(self) -> None:
+        if self.rollouts is self._actor_rollout:
+            self._actor_rollout.make_room()
 
     def _update(self, order: Order, changed_only: bool = False) -> None:
         assert self._config is not None
@@ -145,7 +151,10 @@ class ReshardingManager:
         received = thread.submit(side, lambda: on_rollout(receiving.get))
         thread.shutdown(wait=False)
         sent = side(lambda: self._actor_rollout.send_weights(order, *arguments))
-        if failures and getattr(failures[0], "cause", type(failures[0]).__name__) != "TransportError":
+        for error in failures:  # The rollout's complaint may have come first, and is only the echo of this.
+            if _cause(error) in ("died", "hung") and not isinstance(error, RolloutFailure):
+                raise error
+        if failures and _cause(failures[0]) != "TransportError":
             raise failures[0]
         received.result()
         if failures:  # A sender only knows that nothing was taken. The rollout knows why.
@@ -158,10 +167,13 @@ def on_rollout(call: Any, *args: Any) -> Any:
     try:
         return call(*args)
     except HybridRLError as error:
-        cause = getattr(error, "cause", type(error).__name__)
-        if cause in ("RolloutLost", "died", "hung"):
+        if (cause := _cause(error)) in ("RolloutLost", "died", "hung"):
             raise RolloutFailure(str(error), getattr(error, "rank", None), cause) from None
         raise
+
+
+def _cause(error: BaseException) -> str:
+    return getattr(error, "cause", type(error).__name__)
 
 
 def _verify(where: str, receipt: Receipt) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from hybridrl.config import Config
 from hybridrl.engine import Engine
-from hybridrl.engine.device import release_cached_memory, resolve_dtype
+from hybridrl.engine.device import resolve_dtype
 from hybridrl.rollout.base import Rollout
 from hybridrl.rollout.server.weights import ServedModel
 from hybridrl.transport.buckets import Summed, Weights
@@ -67,8 +67,6 @@ class WeightSource:
         except (TransportError, OSError):
             _drain(gathered)  # The other ranks are in the same gathers, and training must be able to go on.
             raise
-        finally:
-            release_cached_memory(self._device)
 
     def _gather(self, order: Order, dtypes: Mapping[str, torch.dtype], changed_only: bool) -> Weights:
         if order.adapter is not None:

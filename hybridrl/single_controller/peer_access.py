@@ -3,17 +3,28 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 _PROBE = (
     "import itertools, torch; pairs = itertools.permutations(range(torch.cuda.device_count()), 2); "
     "print(all(torch.cuda.can_device_access_peer(*pair) for pair in pairs))"
 )
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
-def has_peer_access() -> bool:
+def visible_devices() -> dict[str, str]:
+    """The variables by which Ray shows this worker its own device."""
+    return {name: os.environ[name] for name in _VISIBLE if os.environ.get(name)}
+
+
+def all_visible(workers: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """From each worker's `visible_devices`, the variables for a process that is to see them all."""
+    return {name: ",".join(worker[name] for worker in workers) for name in workers[0]}
+
+
+def has_peer_access(visible: Mapping[str, str] | None = None) -> bool:
     """Asked in a new process, since a worker sees only its own GPU. A probe that fails changes nothing."""
-    env = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
+    env = {**os.environ, **(visible or {})}
     answer = subprocess.run([sys.executable, "-c", _PROBE], env=env, capture_output=True, text=True)
     return answer.stdout.split()[-1:] != ["False"]
 

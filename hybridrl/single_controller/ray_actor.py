@@ -18,7 +18,7 @@ from hybridrl.protocol import DataProto
 from hybridrl.single_controller.cluster import compute_threads
 from hybridrl.single_controller.dispatch import Call, data_parallel
 from hybridrl.single_controller.host import Host
-from hybridrl.single_controller.peer_access import has_peer_access
+from hybridrl.single_controller.peer_access import has_peer_access, visible_devices
 from hybridrl.single_controller.variables import Inheritance
 from hybridrl.single_controller.worker import registration_of
 
@@ -41,8 +41,11 @@ class ObjectHandle:
 
 @ray.remote(concurrency_groups={"serve": 256})
 class HostActor:
-    def has_peer_access(self) -> bool:
-        return has_peer_access()
+    def visible_devices(self) -> dict[str, str]:
+        return visible_devices()
+
+    def has_peer_access(self, visible: dict[str, str]) -> bool:
+        return has_peer_access(visible)
 
     def inherit(self, inheritance: Inheritance) -> None:
         inheritance.adopt()

@@ -6,14 +6,14 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller.cluster import ACCELERATORS, is_embedded
 from hybridrl.single_controller.dispatch import Call
 from hybridrl.single_controller.group import ResourcePool, WorkerError, WorkerGroup
-from hybridrl.single_controller.peer_access import nccl_switches
+from hybridrl.single_controller.peer_access import all_visible, nccl_switches
 from hybridrl.single_controller.variables import Inheritance
 
 logger = logging.getLogger(__name__)
@@ -76,8 +76,10 @@ class RayResourcePool(ResourcePool):
             raise
 
     def _nccl_switches(self) -> dict[str, str]:
-        firsts = accumulate([0, *(placement.bundle_count for placement in self._placements[:-1])])
-        answers = _collect("A worker", {rank: self._actors[rank].has_peer_access.remote() for rank in firsts})
+        seen = _collect("A worker", dict(enumerate(actor.visible_devices.remote() for actor in self._actors)))
+        nodes = pairwise(accumulate([0, *(placement.bundle_count for placement in self._placements)]))
+        probes = {a: self._actors[a].has_peer_access.remote(all_visible(seen[a:b])) for a, b in nodes if b - a > 1}
+        answers = _collect("A worker", probes)
         if switches := nccl_switches(answers):
             logger.warning("Some GPUs have no peer access, so %s are set.", " and ".join(switches))
         return switches

@@ -208,6 +208,7 @@ class PPOTrainer:
         self.source: ExperienceSource = SyncSource(config, self.prompts, self.collector, self.recorder)
         states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
         roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
+        self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
         self.global_step = self.checkpoints.restore(roles, states)
         self.resharding.sync()
         Schedule(self, config.trainer, validates=bool(self.prompts.val)).run()

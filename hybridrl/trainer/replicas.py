@@ -73,9 +73,13 @@ class Replicas(ReshardingManager):
         logger.warning(
             "%s\nReplacing the rollout (%d of %d).", failure, self.replaced, self.config.trainer.max_restarts
         )
-        if server_only:
-            self.rollouts.revive_rollout()
-            self.connect(self.rollouts)
-        else:
-            self.rollouts.pool.close()
-            self.connect(self._start())
+        try:
+            if server_only:
+                self.make_room()
+                on_rollout(self.rollouts.revive_rollout)
+            else:
+                self.rollouts.pool.close()
+            on_rollout(lambda: self.connect(self.rollouts if server_only else self._start()))
+        except RolloutFailure as again:
+            again.cause = again.cause if server_only else "died"  # A pool that was closed has nothing to revive.
+            self._replace(again)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hybridrl.transport.mailbox import Mailbox
 from hybridrl.transport.order import Order, TransportError
 
 
@@ -42,7 +43,10 @@ class SharedMemory(Link):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # Where GPUs cannot map each other's memory, they often cannot map another process's either.
-        self._on_device = device.type == "cuda" and os.environ.get("NCCL_P2P_DISABLE") != "1"
+        # To map an expandable segment takes a permission that containers withhold.
+        allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+        mappable = os.environ.get("NCCL_P2P_DISABLE") != "1" and "expandable_segments:True" not in allocator
+        self._on_device = device.type == "cuda" and mappable
         self._files: dict[int, int] = {}  # By the buffer's address.
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -71,8 +75,6 @@ class SharedMemory(Link):
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
-        if self._on_device:
-            torch.cuda.ipc_collect()
 
 
 def _mapped(path: str, size: int) -> torch.Tensor:
@@ -95,10 +97,21 @@ class Broadcast(Link):
 
     def push(self, data: torch.Tensor) -> None:
         try:
-            self._communicator().broadcast([data], dist.BroadcastOptions()).wait()
+            work = self._communicator().broadcast([data], dist.BroadcastOptions())
+            if self._device.type == "cuda":
+                self._watch(work)
+            work.wait()
             synchronize(self._device)
         except RuntimeError as error:
             raise TransportError(f"The broadcast of the weights broke off: {error}") from None
+
+    def _watch(self, work: Any) -> None:
+        """Unlike gloo, NCCL waits for a dead peer until its watchdog ends this process."""
+        try:
+            Mailbox(self._store, self._order).wait(work.is_completed, "The broadcast of the weights stood still")
+        except TransportError:
+            _COMMUNICATORS.pop(self._rank)[1].abort()
+            raise
 
     def fetch(self, description: Any) -> torch.Tensor:
         if description["device"] == "cpu":  # A trainer on CPU may feed a server on GPUs.
@@ -116,7 +129,7 @@ class Broadcast(Link):
             timeout = timedelta(seconds=order.timeout)
             if self._device.type == "cuda":
                 options = dist.ProcessGroupNCCL.Options()
-                options._timeout = timeout
+                options._timeout = 2 * timeout  # After `_watch` has given up.
                 _COMMUNICATORS[self._rank] = order.group, dist.ProcessGroupNCCL(*members, options)
             else:
                 _COMMUNICATORS[self._rank] = order.group, dist.ProcessGroupGloo(*members, timeout)

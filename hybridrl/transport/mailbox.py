@@ -44,11 +44,11 @@ class Mailbox:
     def ask(self, turn: int) -> Any:
         """Say that this receiver is done with all earlier turns, and wait for the message."""
         self._store.add(f"ready/{turn}", 1)
-        self._wait(lambda: self._store.check([f"message/{turn}"]), "The trainer sent nothing")
+        self.wait(lambda: self._store.check([f"message/{turn}"]), "The trainer sent nothing")
         return json.loads(self._store.get(f"message/{turn}"))
 
     def await_receivers(self, turn: int, receivers: int) -> None:
-        self._wait(lambda: self._store.add(f"ready/{turn}", 0) >= receivers, "The rollout took nothing")
+        self.wait(lambda: self._store.add(f"ready/{turn}", 0) >= receivers, "The rollout took nothing")
         for key in (f"ready/{turn}", f"message/{turn - 1}"):
             self._store.delete_key(key)
 
@@ -60,7 +60,7 @@ class Mailbox:
         with contextlib.suppress(dist.DistError):
             self._store.compare_set("cancelled", "", reason or "no reason was given")
 
-    def _wait(self, done: Callable[[], bool], complaint: str) -> None:
+    def wait(self, done: Callable[[], bool], complaint: str) -> None:
         # Polled, since a blocking wait could not also watch for the cancellation.
         start = time.monotonic()
         while not done():

@@ -1,13 +1,12 @@
 """The rollout role: a replica beside the actor, on a pool of its own, or as the client of a user's server."""
 
 import asyncio
-import os
 from typing import Any
 
 import torch.distributed as dist
 
 from hybridrl.config import Config
-from hybridrl.engine.device import reuse_host_memory
+from hybridrl.engine.device import release_cached_memory, reuse_host_memory
 from hybridrl.protocol import DataProto
 from hybridrl.resharding.choice import choose_transport
 from hybridrl.resharding.manager import Replica
@@ -17,10 +16,9 @@ from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
 from hybridrl.rollout.native import NativeRollout
 from hybridrl.rollout.output import check_output
 from hybridrl.single_controller import Dispatch, Place, Worker, register
+from hybridrl.single_controller.peer_access import all_visible, visible_devices
 from hybridrl.transport.order import Order
 from hybridrl.workers.base import tokenizer_of
-
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 class RolloutHost(Worker):
@@ -61,8 +59,8 @@ class RolloutHost(Worker):
             return {}
         self.init_process_group()
         seen: list[Any] = [None] * self.world_size
-        dist.all_gather_object(seen, {name: os.environ[name] for name in _VISIBLE if os.environ.get(name)})
-        return {name: ",".join(peer[name] for peer in seen[self.rank : self.rank + size]) for name in seen[self.rank]}
+        dist.all_gather_object(seen, visible_devices())
+        return all_visible(seen[self.rank : self.rank + size])
 
     def shutdown(self) -> None:
         if self.rollout:
@@ -90,6 +88,11 @@ class RolloutHost(Worker):
         if self.rollout and roles.rollout.free_cache_engine:
             in_place = choose_transport(self.config) == "in_place"
             self.rollout.sleep(keep_weights=roles.model.uses_lora and not in_place)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def make_room(self) -> None:
+        """Give back the memory that this process only caches. Every rank of a replica must, before the engine takes it."""
+        release_cached_memory(self.device)
 
     @register(Dispatch.ONE_TO_ALL)
     def wake_rollout(self) -> None:

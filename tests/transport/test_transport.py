@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridrl.rollout.server.weights import quantize_blocks
-from hybridrl.single_controller.peer_access import has_peer_access, nccl_switches
+from hybridrl.single_controller.peer_access import all_visible, has_peer_access, nccl_switches
 from hybridrl.transport.buckets import pack, unpack
 from hybridrl.transport.files import read_files, write_files
 from hybridrl.transport.order import Order, TransportError
@@ -100,4 +100,6 @@ def test_fp8_blocks_are_scaled_each_by_itself():
 
 def test_one_node_without_peer_access_switches_nccl_for_all():
     assert nccl_switches([has_peer_access() or torch.cuda.is_available(), True]) == {}
+    workers = [{"CUDA_VISIBLE_DEVICES": device} for device in "53"]
+    assert all_visible(workers) == {"CUDA_VISIBLE_DEVICES": "5,3"}
     assert nccl_switches([True, False]) == {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}

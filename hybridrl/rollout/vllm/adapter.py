@@ -145,8 +145,9 @@ class VLLMAdapter(EngineAdapter):
     async def receive(self, order: dict[str, Any]) -> list[dict[str, Any]]:
         if self.has_receiver:
             return await self._call_workers("receive", order)
-        call = {"method": "reload_weights", "kwargs": {"weights_path": order["folder"]}}
-        await self.http.post("/collective_rpc", call)
+        if order["adapter"] is None:  # An adapter's folder goes to `load_adapter` as it is.
+            call = {"method": "reload_weights", "kwargs": {"weights_path": order["folder"]}}
+            await self.http.post("/collective_rpc", call)
         return []
 
     async def _call_workers(self, method: str, argument: Any) -> list[dict[str, Any]]:
