@@ -72,7 +72,7 @@ def held_shards(rollout, folder):
 
 
 def check_every_tensor(rollout, folder, model):
-    """`model` is a Llama with tied embeddings."""
+    """`model` is shaped like Llama, with tied embeddings."""
     weights, shards = dict(distinct_weights(model)), held_shards(rollout, folder)
     assert len(shards) == rollout.ranks
     fused = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}

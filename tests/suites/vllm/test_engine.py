@@ -23,6 +23,7 @@ from tests.suites.vllm.servers import (
 from tests.tiny import tiny_model
 
 PADDED = dict(vocab_size=400)  # A third of the draws would be of tokens that the tokenizer lacks.
+QWEN = dict(PADDED, tie_word_embeddings=True, use_sliding_window=False, sliding_window=None, layer_types=None)
 MIXTURE = dict(PADDED, moe_intermediate_size=32, num_hidden_layers=4, decoder_sparse_step=2)  # Layers 1 and 3.
 
 
@@ -31,26 +32,27 @@ class TestTwoWorkers:
     @classmethod
     def rollout(cls, tiny):
         passed = {"max_logprobs": 3, "enable_prefix_caching": False, "hf_overrides": {"note": [1, "a"]}}
-        with serve(tiny(**PADDED), {"tensor_model_parallel_size": 2}, passed) as rollout:
+        with serve(tiny("qwen2", **QWEN), {"tensor_model_parallel_size": 2}, passed) as rollout:
             yield rollout
 
     def test_each_holds_its_exact_part_of_every_tensor(self, rollout, tmp_path):
         for seed in (1, 2):
-            give(rollout, model := tiny_model(seed=seed, **PADDED), seed)
+            give(rollout, model := tiny_model("qwen2", seed, **QWEN), seed)
             check_every_tensor(rollout, tmp_path, model)
             check_sampling(rollout, model)
 
     @pytest.mark.parametrize(
         ("left_out", "named"),
         [
-            ("model.layers.1.self_attn.k_proj.weight", "model.layers.1.self_attn.qkv_proj.weight"),
+            ("model.layers.1.self_attn.k_proj.bias", "model.layers.1.self_attn.qkv_proj"),
+            ("model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_up_proj.weight"),
             ("model.embed_tokens.weight", "model.embed_tokens.weight"),
             ("model.norm.weight", "model.norm.weight"),
         ],
     )
     def test_an_update_that_lacks_a_tensor_fails_and_the_next_mends_it(self, rollout, left_out, named):
-        model = tiny_model(seed=3, **PADDED)
-        with pytest.raises(HybridRLError, match=f"lacks all or part of 1 parameters: {named}"):
+        model = tiny_model("qwen2", 3, **QWEN)
+        with pytest.raises(HybridRLError, match=f"lacks all or part of [12] parameters: {named}"):
             rollout.load_weights((pair for pair in distinct_weights(model) if pair[0] != left_out), 3)
         assert rollout.version is None
         give(rollout, model)
@@ -70,7 +72,7 @@ class TestTwoWorkers:
 
     @pytest.mark.parametrize("temperature", [0.001, 2.5])
     def test_a_temperature_that_it_would_change_is_refused(self, rollout, temperature):
-        give(rollout, model := tiny_model(**PADDED))
+        give(rollout, model := tiny_model("qwen2", **QWEN))
         with pytest.raises(ConfigError, match="temperature"):
             check_sampling(rollout, model, SamplingParams(2, temperature))
 
