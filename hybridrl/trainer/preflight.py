@@ -11,6 +11,7 @@ from hybridrl.config.plan import trained_roles
 from hybridrl.engine.hf_model import load_model_config
 from hybridrl.engine.layout import check_fsdp
 from hybridrl.engine.megatron.support import check_model as check_megatron
+from hybridrl.engine.megatron.support import without_tuning
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.routing import check_routing
 from hybridrl.errors import import_extra
@@ -34,6 +35,8 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
     for key, (role, model, strategy) in placed.items():
         ranks = role.nnodes * role.n_gpus_per_node if role.get("enable_resource_pool") else workers
         if strategy == "megatron":
+            if getattr(model, "uses_lora", False):
+                raise ConfigError(f"{key}.strategy=megatron does not support LoRA (lora_rank). Use strategy=fsdp2.")
             check_megatron(load_model_config(model), role.megatron, ranks, f"{key}.megatron")
             if installed and not importlib.util.find_spec("megatron"):
                 import_extra("megatron", "megatron")
@@ -73,7 +76,8 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
         raise ConfigError(f"actor_rollout_ref.rollout.stop_token_ids: the tokenizer has no token {unknown[0]}.")
     if reward_model.enable:
         label_index(reward_model.label, load_model_config(reward_model.model))
-    for model, optim in [(roles.model, roles.actor.optim), *((role.model, role.optim) for role in others.values())]:
+    for model, role in [(roles.model, roles.actor), *((role.model, role) for role in others.values())]:
+        optim = without_tuning(role.optim) if role.strategy == "megatron" else role.optim
         build_optimizer([torch.zeros(2, 2, requires_grad=True)], optim)
         if model.uses_lora:
             import_extra("peft", "lora")

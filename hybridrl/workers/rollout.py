@@ -91,7 +91,7 @@ class RolloutHost(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def make_room(self) -> None:
-        """Give back the memory that this process only caches. Every rank of a replica must, before the engine takes it."""
+        """Give back the memory that this process only caches, before an engine on the same device needs it."""
         release_cached_memory(self.device)
 
     @register(Dispatch.ONE_TO_ALL)

@@ -6,7 +6,6 @@ the optimizer that the config names, as under FSDP2, because Megatron's own clas
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,12 +17,9 @@ from hybridrl.config.model import OptimConfig
 from hybridrl.engine.megatron.layout import Layout
 from hybridrl.engine.megatron.model import Chunk
 from hybridrl.engine.megatron.placement import Placement, Slice, whole_slice
+from hybridrl.engine.megatron.support import ON_HOST, without_tuning
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.errors import ConfigError
-
-# Of Megatron's own optimizer. The first moves the step to the host; the others only tune how, or save memory.
-_ON_HOST = "optimizer_cpu_offload"
-_TUNING = (_ON_HOST, "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "use_precision_aware_optimizer")
 
 
 class SlicedOptimizer:
@@ -50,11 +46,10 @@ class SlicedOptimizer:
             [*self._own(trained)] if self._distributed else [whole_slice(p, layout) for p in trained.values()]
         )
         arguments = optim.override_optimizer_config
-        home = "cpu" if arguments.get(_ON_HOST) else None
+        home = "cpu" if arguments.get(ON_HOST) else None
         # In float32 and on the device, a master weight is the model's own.
         self.slices = [each._replace(data=each.data.to(home, torch.float32)) for each in self._weights]
-        optim = replace(optim, override_optimizer_config={k: v for k, v in arguments.items() if k not in _TUNING})
-        self.inner = build_optimizer([each.data for each in self.slices] or [torch.empty(0)], optim)
+        self.inner = build_optimizer([each.data for each in self.slices] or [torch.empty(0)], without_tuning(optim))
         self.zero_grad()
 
     def _own(self, placements: dict[torch.Tensor, Placement]) -> Iterator[Slice]:

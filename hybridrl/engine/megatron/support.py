@@ -1,14 +1,26 @@
 """Which models and layouts the Megatron engine takes. This needs neither megatron-core nor a model's weights."""
 
+from dataclasses import replace
 from typing import Any
 
 from hybridrl.config.megatron import MegatronConfig
+from hybridrl.config.model import OptimConfig
 from hybridrl.errors import ConfigError
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 _ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 _LAYOUT = "pipeline_model_parallel_layout"
+
+# Of Megatron's own optimizer. The first moves the step to the host; the others only tune how, or save memory.
+ON_HOST = "optimizer_cpu_offload"
+_TUNING = (ON_HOST, "optimizer_offload_fraction", "overlap_cpu_optimizer_d2h_h2d", "use_precision_aware_optimizer")
+
+
+def without_tuning(optim: OptimConfig) -> OptimConfig:
+    """With only the arguments that are for the optimizer's class."""
+    arguments = {key: value for key, value in optim.override_optimizer_config.items() if key not in _TUNING}
+    return replace(optim, override_optimizer_config=arguments)
 
 
 def check_model(hf_config: Any, megatron: MegatronConfig, world_size: int, key: str) -> None:
