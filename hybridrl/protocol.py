@@ -180,6 +180,9 @@ class DataProto:
         deepcopy: bool = False,
     ) -> DataProto:
         """Keep the named keys; a kind of key that is not given is kept whole."""
+        for key, column in _pick(self.tensor_columns, batch_keys).items():
+            if isinstance(column, Ragged) and column.editable:  # An edit in place must show in both.
+                self[key] = column.dense()
         tensors = _pick(self.tensor_columns, batch_keys)
         arrays, meta_info = (
             _present(self.non_tensor_batch, non_tensor_batch_keys),
@@ -192,7 +195,8 @@ class DataProto:
     def only(self, names: Iterable[str]) -> DataProto:
         """Those of the named columns, of either kind, that exist."""
         names = list(names)
-        return self.select([name for name in names if name in self.tensor_columns], names)
+        tensors = _present(self.tensor_columns, names)
+        return self._like(tensors, _present(self.non_tensor_batch, names), dict(self.meta_info))
 
     def select_idxs(self, idxs: Any) -> DataProto:
         """The rows at these positions, or under this boolean mask."""

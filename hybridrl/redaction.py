@@ -8,11 +8,13 @@ from typing import Any
 HIDDEN = "???"  # In a config it is a missing value, so a saved config that is run again asks for the secret.
 
 # Variables are in capitals. Among config keys a `pad_token` or a `prompt_key` is no secret, so fewer words count there.
-_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|PASS|PAT|AUTH)$|SECRET|PASSW(OR)?D|CREDENTIAL|API_?KEY")
+_VARIABLE = re.compile(r"(^|_)(TOKEN|KEYS?|PASS|PAT|AUTH|HEADERS)(_\d+)?$|SECRET|PASSW(OR)?D|CREDENTIAL|API_?KEY")
 _KEY = re.compile(
-    r"(api|access|private)[_-]?key$|^((api|access|auth|bearer|hf)_)?token$|secret|password|authorization", re.I
+    r"(api|access|private|openai|anthropic|judge|wandb)[_-]?key$|secret|password|authorization"
+    r"|^((api|access|auth|bearer|hf|hub|judge|github)_)?token$",
+    re.I,
 )
-_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*:)[^/\s]+(?=@)")
+_URL_PASSWORD = re.compile(r"(?<=://)((?:[^/\s:@]*:)?)[^/\s]+(?=@)")  # Or a token in the user's place.
 _SHORTEST = 8  # A shorter value, such as `1` or `token`, would be found in every text.
 
 _remembered: set[str] = set()

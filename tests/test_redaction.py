@@ -15,6 +15,7 @@ def test_a_saved_config_holds_no_secret_and_asks_for_them_again(tmp_path, monkey
     kept = ["trainer.env_vars.NCCL_DEBUG=INFO", f"{KWARGS}.pad_token=endoftext", f"{KWARGS}.answer_key=final_answer"]
     secret = [f"{KWARGS}.api_key=s3cret1", f"{KWARGS}.url=https://me:s3cret2@host/v1"]
     secret += [f"{KWARGS}.header=${{oc.env:WANDB_API_KEY}}"]
+    secret += [f"{KWARGS}.judge_token=s3cret4", f"{KWARGS}.repo=https://s3cret5@host/v1"]
     config = load_config([*kept, *secret, "+ray_kwargs.ray_init.runtime_env.env_vars={HF_TOKEN:s3cret3}"])
     assert config.trainer.env_vars["HF_TOKEN"] == "s3cret3"
     (file := tmp_path / "config.yaml").write_text(to_yaml(config))

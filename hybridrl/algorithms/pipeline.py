@@ -113,7 +113,7 @@ class AdvantagePipeline:
                 new["old_log_probs"] = batch.tensor_columns["rollout_log_probs"]
         else:
             # On a copy of the batch, so that the padded forms of what was read are dropped again.
-            found, metrics = self(batch.select())  # type: ignore[arg-type]
+            found, metrics = self(batch.only([*batch.tensor_columns, *batch.non_tensor_batch]))  # type: ignore[arg-type]
             new = {name: compact(column, editable=True) for name, column in found.items()}
         for name, column in new.items():
             batch[name] = column
@@ -125,6 +125,7 @@ class AdvantagePipeline:
         scores, mask = held["token_level_scores"], held["response_mask"]
         return bool(
             ADV_ESTIMATORS.has_trait(self.config.adv_estimator, "per_sequence")
+            and type(self).__call__ is AdvantagePipeline.__call__  # A subclass may read the tokens.
             and self.inputs - _ROW_COLUMNS <= {"token_level_scores", "response_mask", "rollout_log_probs"}
             and not (self.config.whiten_rewards or correction.rollout_is or correction.rollout_rs)
             and is_uniform(scores)

@@ -37,6 +37,8 @@ def check(config: Config) -> None:
         config.notices.append("Validation is greedy: rollout.val_kwargs.do_sample also needs a temperature above 0.")
     if config.reward.rule_weight is None and not config.reward.effective_rule_weight:
         config.notices.append("Only the reward model scores. To add the reward functions, set reward.rule_weight.")
+    if roles.actor.router_replay.mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
+        raise ConfigError("router_replay.mode=R2 replays the old-log-prob pass, which bypass_mode leaves out. Use R3.")
     if trainer.val_only and not config.data.val_files:
         raise ConfigError("trainer.val_only needs data.val_files.")
     trainer.check(validates=bool(config.data.val_files))

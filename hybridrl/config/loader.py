@@ -142,8 +142,10 @@ def _parse(overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
                 if item is not None
             ]
         settings += flatten(_Number(value, text) if type(value) in (int, float) else value, override.key_or_group)
-    if not flags or flags.get("name", "").removesuffix(".yaml") == "ppo_trainer":  # verl's name for the defaults.
+    if not flags or (name := flags.get("name", "").removesuffix(".yaml")) == "ppo_trainer":  # verl's defaults.
         return [], settings
+    if name == "ppo_megatron_trainer":
+        return [], [("actor_rollout_ref.actor.strategy", "megatron"), *settings]
     file = Path(flags.get("path", ""), flags.get("name", "config")).expanduser()
     return [file if file.suffix.lower() in (".yaml", ".yml") else Path(f"{file}.yaml")], settings
 

@@ -199,6 +199,11 @@ PLACED_DEFAULTS: dict[str, Any] = {
         )
     },
     "critic.strategy": f"${{{_ACTOR}.strategy}}",
+    **{
+        f"actor_rollout_ref.ref.megatron.{key}": f"${{{_ACTOR}.megatron.{key}}}"
+        for key in vars(MegatronConfig())
+        if key.endswith(("parallel_size", "parallel")) or key in ("param_offload", "override_transformer_config")
+    },
     # As numbers, because losses written for verl read them without looking for None.
     **{f"{_ACTOR}.clip_ratio_{side}": f"${{{_ACTOR}.clip_ratio}}" for side in ("low", "high")},
     "reward.reward_model.model.compute_dtype": f"${{{_MODEL}.compute_dtype}}",

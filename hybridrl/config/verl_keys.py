@@ -37,14 +37,27 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
     r"reward_model\.reward_manager": Renamed("reward.reward_manager.name"),
     r"(?:reward\.)?reward_model\.model\.fsdp_config\.(.+)": Renamed(r"reward.reward_model.fsdp.\1"),
     r"reward\.reward_model\.model_path": Renamed("reward.reward_model.model.path"),
+    r"reward_model\.(use_reward_loop|rollout\.(name|gpu_memory_utilization|tensor_model_parallel_size))": Ignored(
+        "the reward model runs on a training engine"
+    ),
     r"reward_model\.(.+)": Renamed(r"reward.reward_model.\1"),
     r"critic\.model\.fsdp_config\.(.+)": Renamed(r"critic.fsdp.\1"),
     rf"({_ARR}\.actor|critic)\.grad_clip": Renamed(r"\1.optim.clip_grad"),
-    r"(.+\.optim)\.warmup_style": Renamed(r"\1.lr_scheduler_type"),
+    r"(.+\.optim)\.(?:warmup_style|lr_decay_style)": Renamed(r"\1.lr_scheduler_type"),
     r"data\.trust_remote_code": Renamed(f"{_ARR}.model.trust_remote_code"),
     rf"{_ARR}\.actor\.use_prefix_grouper": Renamed(f"{_ARR}.model.share_prefixes"),
     r"ray_kwargs\.ray_init\.address": Renamed("trainer.ray_address"),
     r"ray_kwargs\.ray_init\.runtime_env\.(env_vars(?:\..+)?)": Renamed(r"trainer.\1"),
+    r"model_engine": Renamed(f"{_ARR}.actor.strategy"),
+    r"(.+\.model)\.lora\.(rank|alpha)": Renamed(r"\1.lora_\2"),
+    r".+\.megatron\.(use_mbridge|vanilla_mbridge)": Ignored("weights are always converted as they stream"),
+    r".+\.megatron\.(use_dist_checkpointing|dist_checkpointing_path)": Refused(
+        "Megatron starts from the Hugging Face model", lambda value: not value
+    ),
+    r".+\.model\.mtp\.enable\w*": Refused("multi-token prediction is not supported", lambda value: not value),
+    r".+\.rollout\.prometheus\..+|.+\.fused_kernel_options\..+|trainer\.use_legacy_worker_impl": Ignored(
+        "it concerns verl's own machinery"
+    ),
     r"trainer\.logger": Ignored("metrics go to the console and to metrics.jsonl"),
     r"trainer\.balance_batch": Ignored("rows are always balanced over the ranks"),
     r"data\.(return_raw_chat|dataloader_num_workers|filter_overlong_prompts_workers)": Ignored(
@@ -82,7 +95,8 @@ FATES: dict[str, Renamed | Ignored | Refused] = {
 
 # Other spellings of a value.
 VALUES = {f"{_ARR}.rollout.name": {"hf": "native"}, "reward.reward_manager.name": {"dapo": "naive"}} | {
-    key: {"fsdp": "fsdp2"} for key in (f"{_ARR}.actor.strategy", "critic.strategy", "reward.reward_model.strategy")
+    key: {"fsdp": "fsdp2", "dp": "fsdp2"}
+    for key in (f"{_ARR}.actor.strategy", "critic.strategy", "reward.reward_model.strategy")
 }
 
 

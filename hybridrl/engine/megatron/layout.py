@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,6 +23,12 @@ _BLANK = _globals()
 _MADE: weakref.WeakKeyDictionary[Any, dict[tuple, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
+def collective_timeout() -> timedelta:
+    """That of the default group, which new groups do not inherit."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(torch.device("cpu")).options._timeout
+
+
 class Layout:
     """Making one is collective. Equal layouts share their groups, since each group takes device memory."""
 
@@ -37,7 +44,10 @@ class Layout:
         made, key = _MADE.setdefault(dist.group.WORLD, {}), tuple(self.sizes.values())
         if key not in made:
             vars(parallel_state).update(_BLANK)
-            parallel_state.initialize_model_parallel(**self.sizes, create_gloo_process_groups=False)
+            minutes: Any = collective_timeout().total_seconds() / 60
+            parallel_state.initialize_model_parallel(
+                **self.sizes, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
+            )
             made[key] = _globals()
         self._globals = made[key]
         self.activate()

@@ -95,6 +95,9 @@ def transformer_config(
     return config
 
 
+_process: dict[str, Any] = {}
+
+
 def _overrides(given: dict[str, Any], cls: type, fixed: dict[str, Any]) -> dict[str, Any]:
     fields = [field.name for field in dataclasses.fields(cls)]
     for name, value in given.items():
@@ -103,10 +106,10 @@ def _overrides(given: dict[str, Any], cls: type, fixed: dict[str, Any]) -> dict[
         if name in fixed and value != fixed[name]:
             raise ConfigError(f"{_KEY}.{name}={value} is refused: the model or the engine needs {fixed[name]}.")
     overrides = {name: value for name, value in given.items() if value is not None}
-    if backend := overrides.get("attention_backend"):
-        if backend not in AttnBackend.__members__:
-            raise ConfigError(f"{_KEY}.attention_backend takes one of {', '.join(AttnBackend.__members__)}.")
-        overrides["attention_backend"] = AttnBackend[backend]
+    if (backend := overrides.get("attention_backend", "auto")) not in AttnBackend.__members__:
+        raise ConfigError(f"{_KEY}.attention_backend takes one of {', '.join(AttnBackend.__members__)}.")
+    # Megatron keeps this choice in the environment, so the first role's holds for all in a process.
+    overrides["attention_backend"] = AttnBackend[_process.setdefault("attention_backend", backend)]
     return overrides
 
 

@@ -20,6 +20,7 @@ from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 from megatron.core.dist_checkpointing.strategies.common import COMMON_STATE_FNAME, TorchCommonLoadStrategy
 
+from hybridrl.engine.megatron.layout import collective_timeout
 from hybridrl.engine.megatron.offload import Offload
 from hybridrl.engine.megatron.optimizer import SlicedOptimizer
 from hybridrl.engine.megatron.placement import Catalogue, Slice
@@ -56,7 +57,7 @@ class TrainingState:
             for tensor in self._sharded(kind, [self.offload.readable(each) for each in slices if each.speaks])
         ]
         tensors += [_own_row(name, state, dist.get_world_size()) for name, state in self._random().items()]
-        self._group = self._group or dist.new_group(backend="gloo")
+        self._group = self._group or dist.new_group(backend="gloo", timeout=collective_timeout())
         strategy = _LaterSave(self._group, copy=background)
         folder.mkdir(parents=True, exist_ok=True)
         # The check that is left out gathers every rank's shapes; the writer makes the same one.

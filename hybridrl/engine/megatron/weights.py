@@ -54,3 +54,4 @@ def gather(
             # One rank has each number and the others 0, so a sum of the bytes is exact, whatever the layout.
             dist.all_reduce(whole.view(-1).view(torch.uint8))
         yield name, whole
+        del whole  # Or it would still be held while the next one is made.
