@@ -34,5 +34,6 @@ def shim(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in shim_variables(tmp_path_factory.mktemp("sglang")).items():
             patch.setenv(name, value)
+        patch.syspath_prepend(Path(__file__).parent / "shim")  # Ray's workers get this path in place of the variable.
         patch.setenv("HYBRIDRL_ROLLOUT_API_KEY", "key-of-the-tests")
         yield
