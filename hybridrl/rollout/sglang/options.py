@@ -77,6 +77,8 @@ def _user_options(spec: ServerSpec) -> dict[str, Any]:
 
 def server_options(spec: ServerSpec, port: int) -> dict[str, Any]:
     config, on_cpu = spec.config, spec.device == "cpu"
+    if config.quantization and spec.dtype.itemsize > 2:
+        raise ConfigError(f"{KEY}.quantization=fp8 needs actor_rollout_ref.model.compute_dtype=bfloat16 under SGLang.")
     saves_memory = spec.sleeps and not on_cpu
     options = {
         "model_path": spec.folder,

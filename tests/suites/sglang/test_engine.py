@@ -7,16 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import EngineArguments, RolloutConfig
 from hybridrl.engine.hf_model import distinct_weights
 from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.rollout import GenerationRequest, SamplingParams
+from hybridrl.rollout.server.rollout import ServerRollout
 from hybridrl.rollout.sglang.adapter import SGLangAdapter
 from hybridrl.transport.order import Order
 from tests.oracle import plain_log_probs
 from tests.rollout.contract import PADDED_VOCAB, PROMPTS, RolloutContract, each_prompt, greedy, make_rollout, run
 from tests.suites.sglang.held import assert_holds, dumping_to
-from tests.tiny import EOS, tiny_model
+from tests.tiny import EOS, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture(scope="class")
@@ -117,14 +119,17 @@ def test_experts_arrive_exactly_and_their_routing_is_that_of_transformers(tiny, 
 
 def test_fp8_weights_and_scales_survive_repeated_updates(tiny, dumps):
     shape = {"hidden_size": 256, "intermediate_size": 384, "initializer_range": 0.05}
-    with started(tiny(**shape), dumps, quantization="fp8") as rollout:
+    served = ModelConfig(path=tiny(**shape), compute_dtype="bfloat16")
+    config = RolloutConfig(name="sglang", quantization="fp8", engine_kwargs=EngineArguments(sglang=dumping_to(dumps)))
+    rollout = ServerRollout(SGLangAdapter, served, config, tiny_tokenizer(), torch.device("cpu"), max_length=256)
+    with contextlib.closing(rollout):
         for seed in (0, 1):
-            model = tiny_model(seed=seed, **shape)
+            model = tiny_model(seed=seed, **shape).bfloat16()
             rollout.load_weights(distinct_weights(model), seed)
             sent = dict(rollout.served.convert(distinct_weights(model)))
             assert sent["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
             assert_holds(rollout, dumps, sent)
-            assert_matches(rollout, model, tolerance=0.3)
+            assert_matches(rollout, model.float(), tolerance=0.3)
 
 
 def test_a_stock_server_takes_whole_checkpoints(tiny, dumps, monkeypatch):
