@@ -86,7 +86,7 @@ class ServerProcess:
         if (code := self._process.poll()) is None:
             return None
         if code == -signal.SIGKILL:
-            return "was killed by SIGKILL, as happens when the host runs out of memory"
+            return "was killed by SIGKILL, perhaps by itself after an error, or for lack of host memory"
         return f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
 
     def last_words(self) -> str:
