@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from hybridrl import serialization
 from hybridrl.engine.hf_model import distinct_weights
@@ -118,13 +118,13 @@ def _take_apart(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dic
         moments, small = [], {}
         for key, value in optimizer.state.get(weight, {}).items():
             shaped = torch.is_tensor(value) and value.ndim > 0
-            if shaped and isinstance(value, DTensor) != isinstance(weight, DTensor):
-                raise HybridRLError(f"Cannot save {type(optimizer).__name__}: its {key} is not sharded as a weight is.")
-            if shaped and value.shape == weight.shape:
+            if shaped and value.shape == weight.shape and isinstance(value, DTensor) == isinstance(weight, DTensor):
                 moments.append(key)
                 tensors[f"optimizer.{key}.{name}"] = value
+            elif shaped and isinstance(weight, DTensor):
+                raise HybridRLError(f"Cannot save {type(optimizer).__name__}: its {key} is not sharded as a weight is.")
             else:
-                small[key] = _gathered(value)
+                small[key] = value
         if moments or small:
             states[name] = {"moments": moments, "small": small}
     # Settings come from the config of the run that goes on. But some optimizers keep what they learn among them.
@@ -148,21 +148,9 @@ def _put_together(
         for key, value in saved["small"].items():
             counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
             stays = not torch.is_tensor(value) or (value.ndim == 0 and counts_on_host)
-            state[key] = value if stays else _beside(weight, value)
+            state[key] = value if stays else value.to(weight.device)
     for group, learnt in zip(optimizer.param_groups, record["groups"], strict=True):
         group.update(learnt)
-
-
-def _beside(weight: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """A statistic over a weight's rows or columns, or a counter, placed as the optimizer would have made it."""
-    value = value.to(weight.device)
-    if not isinstance(weight, DTensor) or not value.ndim:
-        return value
-    return distribute_tensor(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, src_data_rank=None)
-
-
-def _gathered(value: Any) -> Any:
-    return value.to(value.device_mesh.device_type).full_tensor() if isinstance(value, DTensor) else value
 
 
 @contextlib.contextmanager
