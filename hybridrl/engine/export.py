@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, rename_source_key, revert_weight_conversion
@@ -64,6 +65,7 @@ def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) 
         for _ in stream:
             pass
         return
+    transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, state_dict={})  # The configs, and the model's own code if it has any.
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()

@@ -41,9 +41,10 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
             if installed and not importlib.util.find_spec("megatron"):
                 import_extra("megatron", "megatron")
         else:
+            layout: Any = layout_of(role, strategy)
             check_fsdp(
                 load_model_config(model),
-                layout_of(role, strategy),
+                layout,
                 ranks,
                 f"{key}.{'fsdp' if role.get('fsdp') else 'fsdp_config'}",
             )
