@@ -68,6 +68,10 @@ def _settings(runner: Any) -> dict[str, Any]:
 
 def _receive(runner: Any, rank: int, order: dict[str, Any]) -> dict[str, Any]:
     device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
+    if order["adapter"] is not None:
+        from sglang.srt.configs.load_config import LoadConfig
+
+        runner.lora_manager.load_config = LoadConfig()  # It has the model's, and would read no file under `dummy`.
     return receive(order, rank, device, functools.partial(_load, runner))
 
 

@@ -118,13 +118,13 @@ def test_experts_arrive_exactly_and_their_routing_is_that_of_transformers(tiny, 
 
 
 def test_fp8_weights_and_scales_survive_repeated_updates(tiny, dumps):
-    shape = {"hidden_size": 256, "intermediate_size": 384, "initializer_range": 0.05}
-    served = ModelConfig(path=tiny(**shape), compute_dtype="bfloat16")
+    shape = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "initializer_range": 0.05}
+    served = ModelConfig(path=tiny("qwen3", **shape), compute_dtype="bfloat16")
     config = RolloutConfig(name="sglang", quantization="fp8", engine_kwargs=EngineArguments(sglang=dumping_to(dumps)))
     rollout = ServerRollout(SGLangAdapter, served, config, tiny_tokenizer(), torch.device("cpu"), max_length=256)
     with contextlib.closing(rollout):
         for seed in (0, 1):
-            model = tiny_model(seed=seed, **shape).bfloat16()
+            model = tiny_model("qwen3", seed, **shape).bfloat16()
             rollout.load_weights(distinct_weights(model), seed)
             sent = dict(rollout.served.convert(distinct_weights(model)))
             assert sent["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
