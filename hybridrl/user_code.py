@@ -5,12 +5,15 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
+import threading
 import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hybridrl.errors import ConfigError, did_you_mean
+
+_IMPORTING = threading.RLock()
 
 
 def run_file(path: Path) -> ModuleType:
@@ -40,7 +43,8 @@ def import_file(path: Path, key: str) -> ModuleType:
             raise ConfigError(f"{key}: there is no file {path}.{hint}")
         path = Path(str(shipped.origin))
     try:
-        return _run_once(path, path.stat().st_mtime_ns)
+        with _IMPORTING:
+            return _run_once(path, path.stat().st_mtime_ns)
     except Exception as error:
         raise ConfigError(
             f"{key}: importing {path} failed.\n{''.join(traceback.format_exception(error, limit=-1))}"

@@ -14,7 +14,7 @@ megatron | cluster) use_venv "test,$1" ;;
         echo "There is no test suite named $1. There are vllm, sglang, megatron and cluster." >&2
         exit 2
     fi
-    use_venv test
+    use_venv test,test-agents
     exec python -m pytest -q "$@"
     ;;
 esac

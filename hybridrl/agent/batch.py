@@ -8,13 +8,14 @@ import torch
 
 from hybridrl.agent.episode import Episode, Sample
 from hybridrl.columns import Ragged
-from hybridrl.config.data import DataConfig
+from hybridrl.config import Config
+from hybridrl.engine.base import ROUTING
 from hybridrl.protocol import DataProto
 from hybridrl.rollout.batch import results_to_batch
 
 
 def episodes_to_batch(
-    requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, data: DataConfig
+    requests: Sequence[int], episodes: Sequence[Episode], tokenizer: Any, config: Config
 ) -> DataProto:
     """A row for each sample, and an empty one for an episode that failed. `request` says whose a row is."""
     rows = [
@@ -23,6 +24,7 @@ def episodes_to_batch(
         for part, sample in enumerate(episode.samples or [Sample([])])
     ]
     samples: list[Any] = [sample for *_, sample in rows]
+    data = config.data
     width = data.max_response_length
     texts = ["\n".join(episode.texts) for _, _, episode, _ in rows]
     batch = results_to_batch(samples, samples, tokenizer, data.max_prompt_length, width, texts)
@@ -30,6 +32,8 @@ def episodes_to_batch(
     batch["turn_rewards"] = Ragged.from_rows([sample.rewards for sample in samples], width, dtype=torch.float32)
     batch["truncated"] |= torch.tensor([episode.truncated for _, _, episode, _ in rows], dtype=torch.bool)
     batch["request"], batch["part"] = (np.array([row[i] for row in rows], np.int64) for i in range(2))
+    if config.actor_rollout_ref.actor.router_replay.mode == "R3" and ROUTING not in batch:  # All have failed.
+        batch[ROUTING] = [np.zeros((0, 0, 0), np.int16) for _ in rows]
     batch["messages"] = [episode.messages for _, _, episode, _ in rows]
     batch["outcome"] = [
         {"reward": e.reward, "error": e.error, "metrics": e.metrics, "extra_info": e.extra_info} for _, _, e, _ in rows

@@ -13,6 +13,8 @@ NO_VERSION = -1
 class EpisodeOver(Exception):
     """The episode has used up its turns or its tokens. That is no failure: it is scored as it stands."""
 
+    REACHED = "The episode has reached"
+
 
 @dataclass(eq=False)
 class Sample:

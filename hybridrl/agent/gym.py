@@ -1,5 +1,6 @@
 """The loop for text environments with Gymnasium's interface."""
 
+from contextlib import closing
 from typing import Any
 
 from hybridrl.agent import threads
@@ -34,10 +35,14 @@ class GymLoop(AgentLoop):
             raise ConfigError(f"agent.loop_args.gym.env: {error}") from None
 
     async def run(self, task: Task) -> Episode:
-        env = await threads.call(self._make)
+        with closing(threads.Caller()) as call:
+            return await self._play(task, call)
+
+    async def _play(self, task: Task, call: threads.Caller) -> Episode:
+        env = await call(self._make)
         try:
             options = task.extra_info.get("reset_options")
-            observation, _ = await threads.call(env.reset, seed=self.group_seed % 2**32, options=options)
+            observation, _ = await call(env.reset, seed=self.group_seed % 2**32, options=options)
             messages: list[Any] = list(task.raw_prompt)
             if messages[-1]["role"] == "user":  # Many templates want the roles to take turns.
                 observation = f"{messages.pop()['content']}\n\n{observation}"
@@ -45,11 +50,11 @@ class GymLoop(AgentLoop):
             while not (terminated or self.episode.truncated):
                 messages.append({"role": "user", "content": str(observation)})
                 messages.append((reply := await self.policy.chat(messages)).message)
-                observation, reward, terminated, truncated, _ = await threads.call(env.step, reply.text)
+                observation, reward, terminated, truncated, _ = await call(env.step, reply.text)
                 self.policy.reward(float(reward))
                 self.episode.truncated = bool(truncated and not terminated)
         finally:
             if hasattr(env, "close"):
-                await threads.call(env.close)
+                await call(env.close)
         self.episode.reward = 0.0  # Its turns hold all of it.
         return self.episode

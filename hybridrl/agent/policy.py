@@ -72,7 +72,8 @@ class Policy:
         self._busy: set[Sample] = set()
         self._latest: Sample | None = None
         self.turns = 0
-        self.over = False  # A call was refused, for want of turns or tokens.
+        self._closed = False
+        self._calls: set[asyncio.Future[GenerationResult]] = set()
 
     async def chat(
         self,
@@ -97,6 +98,12 @@ class Policy:
         if self._latest is None or not math.isfinite(value):
             raise ValueError(f"A turn's reward must be a finite number and follow a reply, but {value} was given.")
         self._latest.rewards[-1] += float(value)
+
+    def close(self) -> None:
+        """End the calls in flight and refuse others: a thread that was abandoned may go on making them."""
+        self._closed = True
+        for call in self._calls:
+            call.cancel()
 
     async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._home))
@@ -129,28 +136,33 @@ class Policy:
         self, ids: list[int], max_tokens: int | None, stop: Sequence[str]
     ) -> tuple[GenerationResult, Sample]:
         data, rollout = self._config.data, self._config.actor_rollout_ref.rollout
+        if self._closed:
+            raise RuntimeError("This episode has ended.")
         begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
         # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
         sample = max(begun, key=lambda s: len(s.ids), default=None) or Sample(ids[: data.max_prompt_length])
         room = len(sample.prompt_ids) + data.max_response_length - len(ids)
         if room < 1 or self.turns == rollout.multi_turn.max_assistant_turns:
-            self.over = self.episode.truncated = True
+            self.episode.truncated = True
             limit = "data.max_response_length" if room < 1 else "rollout.multi_turn.max_assistant_turns"
-            raise EpisodeOver(f"The episode has reached {limit}.")
+            raise EpisodeOver(f"{EpisodeOver.REACHED} {limit}.")
         limit_now = min(room, self._sampling.max_new_tokens, max_tokens or room)
         params = replace(self._sampling, max_new_tokens=limit_now, stop=(*self._sampling.stop, *stop))
         seed = int(derive_seed(self._seed, self.turns)[0]) if self.turns else self._seed
         self.turns += 1
         self._busy.add(sample)
+        routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
+        request = GenerationRequest(ids, params, seed, with_routing=routing)
+        self._calls.add(call := asyncio.ensure_future(self._generate(request)))
         try:
-            routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
-            result = await self._generate(GenerationRequest(ids, params, seed, with_routing=routing))
+            result = await call
         finally:
+            self._calls.discard(call)
             self._busy.discard(sample)
         if result.finish_reason == "abort":
             raise RuntimeError("The rollout aborted a request of this episode.")
-        if not sample.token_ids:
-            self.episode.samples.append(sample)
+        # In the order of their last tokens, so that the outcome's reward follows all that led to it.
+        self.episode.samples[:] = [*(other for other in self.episode.samples if other is not sample), sample]
         sample.extend(ids[len(sample.ids) :], result)
         self._latest = sample
         self.episode.texts.append(self._template.decode(result.token_ids))

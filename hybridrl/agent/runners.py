@@ -14,7 +14,7 @@ from hybridrl.agent import threads
 from hybridrl.agent.batcher import Batcher
 from hybridrl.agent.catalog import Catalog
 from hybridrl.agent.endpoint import Endpoint
-from hybridrl.agent.episode import Episode
+from hybridrl.agent.episode import Episode, EpisodeOver
 from hybridrl.agent.loops import AGENT_LOOPS, Context
 from hybridrl.agent.policy import Policy
 from hybridrl.agent.template import Template
@@ -41,6 +41,15 @@ class _Failed(Exception):
 
 class _Blocked(_Failed):
     pass
+
+
+def _reached_limit(error: BaseException | None) -> bool:
+    """An agent's client turns the endpoint's refusal into an error of its own, and may wrap that again."""
+    while error is not None:
+        if isinstance(error, EpisodeOver) or EpisodeOver.REACHED in str(error):
+            return True
+        error = error.__cause__ or (error.exceptions[0] if isinstance(error, ExceptionGroup) else None)
+    return False
 
 
 class _Runner(threads.Lane):
@@ -119,6 +128,7 @@ class Runners:
             stack.callback(self._batcher.playing.discard, owner)
             generate = functools.partial(self._batcher.generate, owner)
             policy = Policy(self._config, self._template, generate, job.sampling, job.seed, job.task)
+            stack.callback(policy.close)
             tools = ToolSession(await asyncio.shield(runner.tools), self._config, policy, task)
             endpoint = self._access_to(policy, stack)
             context = Context(self._config, policy, tools, self._auxiliary, endpoint, job.group_seed)
@@ -146,8 +156,7 @@ class Runners:
         except ConfigError:
             raise
         except (Exception, SystemExit) as error:
-            # An agent's client turns the end of its tokens into an error of its own.
-            if not (context.policy.over and episode.samples):
+            if not (episode.samples and _reached_limit(error)):
                 raise _Failed("".join(traceback.format_exception(error, limit=-6)).rstrip()) from None
             episode.reward = 0.0 if cls.gives_reward and episode.reward is None else episode.reward
         finally:

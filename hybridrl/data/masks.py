@@ -95,7 +95,9 @@ def assistant_tokens(history: list[Message], tokenizer: Any, **template_kwargs: 
         start, end = _common(before, text), len(text) - _common(after[::-1], text[::-1])
         if not found or start > end:
             raise DataError(f"The chat template does not show message {turn + 1}, which is the assistant's.")
-        if (prompt := render(history[:turn], add_generation_prompt=True) if turn else "") and before.startswith(prompt):
+        if (prompt := render(history[:turn], add_generation_prompt=True) if turn else "") and (
+            before.startswith(prompt) and prompt != render(history[:turn])
+        ):
             start = min(start, len(prompt))  # What the template adds after this, such as empty thinking, is generated.
         inside = [i for i, (first, last) in enumerate(offsets) if first < end and last > start]
         closing = next(

@@ -42,13 +42,19 @@ class ChatClient:
         self.servers = servers or [Access(str(config.url), os.environ.get(config.api_key_env, ""), config.served_model)]
         self._lock, self._free_at, self._asked = threading.Lock(), 0.0, 0
 
-    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """The reply's text. `options` go into the request: `temperature`, `max_tokens`, `seed` and the like."""
+    async def chat(self, messages: Sequence[Mapping[str, Any]], *, whole: bool = False, **options: Any) -> str:
+        """The reply's text; with `whole`, one that `max_tokens` cut off is an error.
+
+        `options` go into the request: `temperature`, `max_tokens`, `seed` and the like.
+        """
         import aiohttp
 
         config, problem = self._config, ""
         body = {"messages": list(messages), "temperature": config.temperature, "max_tokens": config.max_tokens}
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=config.timeout), trust_env=True) as http:
+        outside = self.servers[0].base_url == config.url  # The run's own servers are never reached through a proxy.
+        async with aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(total=config.timeout), trust_env=outside
+        ) as http:
             for attempt in range(1 + config.max_retries):
                 server = await self._turn()
                 url, wait = f"{server.base_url.rstrip('/')}/chat/completions", 2**attempt * random.uniform(0.25, 0.5)
@@ -59,8 +65,11 @@ class ChatClient:
                 except (aiohttp.ClientError, TimeoutError) as error:
                     problem = f"gave no answer ({str(error) or f'in {config.timeout:g} s'})"
                 else:
-                    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-                        if answer.ok and isinstance(reply := json.loads(text)["choices"][0]["message"]["content"], str):
+                    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                        choice = json.loads(text)["choices"][0]
+                        if whole and choice.get("finish_reason") == "length":
+                            raise ChatError(f"its reply was cut off at max_tokens={config.max_tokens}.")
+                        if answer.ok and isinstance(reply := choice["message"]["content"], str):
                             return reply
                     problem = f"answered {answer.status}: {text[:300].replace(server.api_key or 'api key', '***')!r}"
                     if 400 <= answer.status < 500 and answer.status not in _PASSING:

@@ -34,7 +34,9 @@ class JudgeConfig(ChatServerConfig):
         'with a line "Score: N", where N is from 0 (wrong or useless) to {max_score} (right and complete).',
         "The question, with any of `{prompt}`, `{response}`, `{conversation}`, `{ground_truth}` and `{max_score}`.",
     )
-    pattern: str = option(r"(?i)score\W{0,6}?(-?\d+(?:\.\d+)?)", "Its last match in the verdict gives the number.")
+    pattern: str = option(
+        r"(?im)^\W*(?:final )?score\W{0,6}?(-?\d+(?:\.\d+)?)", "Its last match in the verdict gives the number."
+    )
     max_score: float = option(10.0, "The number that counts as a reward of 1.", above=0)
     max_concurrent: int = option(32, "Most verdicts that are asked for at once.", at_least=1)
 

@@ -71,7 +71,7 @@ class JudgeRewardManager(RewardManager):
         async def verdict(question: str) -> float:
             try:
                 async with room:
-                    return self._read(await self._client.chat([{"role": "user", "content": question}]))
+                    return self._read(await self._client.chat([{"role": "user", "content": question}], whole=True))
             except ChatError as error:
                 if self.config.on_failure == "skip":
                     return math.nan

@@ -33,7 +33,7 @@ class Agents:
         self._config, self._tokenizer, self._stack = config, tokenizer, stack
         rollout = self._rollout = config.actor_rollout_ref.rollout
         for section, key in rollout.agent_files:  # Workers may have another working directory.
-            setattr(section, key, os.path.abspath(getattr(section, key)))
+            setattr(section, key, os.path.abspath(os.path.expanduser(section[key])))
         self._configured = bool(rollout.multi_turn.enable or rollout.agent.default_agent_loop)
         self.used = False
         self.auxiliary: dict[str, ChatClient] = {}
@@ -97,8 +97,8 @@ class Agents:
             served = {name: client.servers for name, client in self.auxiliary.items()}
             self._setup = {"loops": AGENT_LOOPS.export(), "servers": served}
 
-    def play(self, requests: DataProto, rollout: Any, recorder: Recorder) -> DataProto:
-        """A row for each sample of each request's episode. An episode that failed has none."""
+    def play(self, requests: DataProto, rollout: Any, recorder: Recorder, needed: bool) -> DataProto:
+        """A row for each sample of each request's episode. One that failed has none; all may, unless `needed`."""
         requests["request"], requests.meta_info["agents"] = np.arange(len(requests)), self._setup
         played = rollout.generate_sequences(requests)
         del requests.meta_info["agents"]
@@ -112,7 +112,7 @@ class Agents:
                 f"{failed.sum()} of {len(requests)} episodes failed on each of {1 + self._rollout.agent.max_retries} "
                 f"tries, first at {batch['origin'][failed][0]}:\n{outcomes[failed][0]['error']}"
             )
-            if failed.all():
+            if failed.all() and needed:
                 raise HybridRLError(report)
             logger.warning("%s\nThey are left out.", report)
         counts = [outcome["metrics"] for outcome in outcomes[firsts & ~failed]]

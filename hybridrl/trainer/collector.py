@@ -83,7 +83,9 @@ class Collector:
             if self.agents:
                 batch["task"] = [task for task in tasks for _ in samples]
                 batch["group_seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"])
-                batch = self.agents.play(batch, self.actor_rollout, recorder)
+                batch = self.agents.play(batch, self.actor_rollout, recorder, needed=stream != VALIDATION_STREAM)
+                if not len(batch):
+                    return batch
                 batch.pop(non_tensor_batch_keys=["task", "group_seed", "request"])
             else:
                 batch.union(self.actor_rollout.generate_sequences(batch))
@@ -105,13 +107,13 @@ class Collector:
         if not given.all():
             ends = batch[lasts[~given]]
             ends["episode"] = np.flatnonzero(~given)
-            ends = self.score(ends)
-            scores[lasts[ends["episode"]]] += ends["token_level_scores"]
-            parts |= zip(ends["episode"], ends["reward_parts"], strict=True)
+            ends = self.score(ends, others_scored=bool(given.any()))
+            scores[lasts[np.asarray(ends["episode"])]] += ends["token_level_scores"]
+            parts |= zip(ends["episode"].tolist(), ends["reward_parts"], strict=True)
         batch["token_level_scores"], batch["reward_parts"] = scores, [parts.get(number) for number in episodes.numbers]
         return batch[np.isin(episodes.numbers, list(parts))]
 
-    def score(self, batch: DataProto) -> DataProto:
+    def score(self, batch: DataProto, others_scored: bool = False) -> DataProto:
         reward, lengths = self.config.reward, batch["response_length"]
         pending = self.reward_model.compute_rm_score(batch) if self.reward_model else None
         position = torch.arange(self.config.data.max_response_length)
@@ -145,7 +147,7 @@ class Collector:
         good = total.isfinite() if total.ndim == 1 else total.isfinite().all(-1)
         if good.all():
             return batch
-        if reward.on_failure == "raise" or not good.any():
+        if reward.on_failure == "raise" or not (good.any() or others_scored):
             origin = batch["origin"][int((~good).nonzero()[0])]
             advice = "Set reward.on_failure=skip to leave such samples out." if good.any() else "Check the reward."
             raise RewardError(

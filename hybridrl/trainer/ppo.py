@@ -9,11 +9,12 @@ import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
 from hybridrl.algorithms.episodes import Episodes
-from hybridrl.config import Config, TrainedRoleConfig
+from hybridrl.config import Config, ConfigError, TrainedRoleConfig
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import ROUTING
+from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.rollout.seeds import derive_seed
@@ -92,6 +93,8 @@ class PPOTrainer:
         """PF-PPO's redrawing of the rows, if it is on."""
         if not self.config.algorithm.use_pf_ppo:
             return batch
+        if not Episodes(batch).are_rows:
+            raise ConfigError("algorithm.use_pf_ppo draws rows, so it cannot be used with episodes of several samples.")
         rows = self.advantages.resample(batch["token_level_scores"], torch.Generator().manual_seed(self.seed(0)))
         return batch if rows is None else batch[rows]
 
@@ -146,11 +149,15 @@ class PPOTrainer:
         for start in range(0, len(dataset), size):
             tasks = [dataset[i] for i in range(start, min(start + size, len(dataset)))]
             batch = self.collector.collect(tasks, [sampling] * options.n, VALIDATION_STREAM, recorder)
+            if not len(batch):
+                continue
             batch = self.annotate_validation(batch)
             lasts = (episodes := Episodes(batch)).last_rows
             scores = episodes.totals("token_level_scores")[lasts].tolist()
             scored += zip(batch["data_source"][lasts], scores, batch["reward_parts"][lasts], strict=True)
             self.console.samples(batch, 0 if start else self.config.trainer.log_val_generations)
+        if not scored:
+            raise HybridRLError("Every episode of the validation failed.")
         failed = sum(count for name, count in recorder.take().items() if name.endswith("/failed"))
         metrics = validation_metrics(scored, options.n) | {"val-aux/failed": failed}
         self.console.validation(self.global_step, metrics)

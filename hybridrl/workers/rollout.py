@@ -115,7 +115,7 @@ class RolloutHost(Worker):
             self._runners = Runners(self.config, self.tokenizer, batcher, **prompts.meta_info["agents"])
         seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
         episodes = await self._runners.play(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
-        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config.data)
+        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config)
 
     @register(Dispatch.ONE_TO_ALL)
     def release_rollout(self) -> None:

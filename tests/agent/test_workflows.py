@@ -63,7 +63,7 @@ def test_a_rewritten_history_is_a_separate_sample_and_its_episode_counts_once(ag
     metrics = agents.train(*agents.with_loop(source), "rollout.n=5", "algorithm.norm_adv_by_std_in_grpo=false")
     batch, firsts = agents.batch, agents.batch["part"] == 0
     assert int(firsts.sum()) == 15 < len(batch) < 30 and metrics[GAP] < 1e-4 and metrics["actor/updates"] == 1
-    episode = firsts.cumsum(0) - 1
+    episode = torch.from_numpy(firsts.cumsum() - 1)
     rewards = torch.zeros(15).index_add_(0, episode, batch.row_sums("token_level_scores"))
     expected = (rewards.view(3, 5) - rewards.view(3, 5).mean(1, keepdim=True)).flatten()[episode]
     torch.testing.assert_close(batch["advantages"], expected[:, None] * batch["response_mask"])
@@ -191,7 +191,7 @@ class Mine(Workflow):
 def test_an_auxiliary_model_plays_the_user_and_the_judge(agents):
     user = "rollout.agent.auxiliary_models.user.model"
     model = f"{user}.path={agents.caller}/model", f"{user}.tokenizer_path={agents.caller}/llama"
-    judge = "auxiliary=user", r"pattern=': (\d)'", "prompt='{response}'", "max_tokens=12"
+    judge = "auxiliary=user", r"pattern=': (\d)'", "prompt='{response}'", "max_tokens=20"
     settings = *agents.with_loop(SIMULATED), *model, "rollout.task_sets.digits.max_new_tokens=12"
     agents.train(*settings)
     assert all("user\n<think>ok</think><|im_end|>" in agents.given(row) for row in range(9))

@@ -36,6 +36,7 @@ def judge(url, responses, on_failure="skip", **options):
         ("It says Score: 10, which is wrong.\n**Score:** 2.5", 0.25),
         ("score = 0", 0),
         ("Score: 7/10", 0.7),
+        ("Score: 3 (maximum score: 10)", 0.3),
         *[(nonsense, math.nan) for nonsense in ("I like it.", "Score: 11", "Score: -1", "", None)],
     ],
 )
@@ -45,6 +46,12 @@ def test_an_unreadable_verdict_is_a_failure_and_not_a_zero(verdict, score):
         if verdict and math.isnan(score):
             with pytest.raises(RewardError, match="The judge failed on rows, line 1: its verdict has no score"):
                 judge(url, ["a"], "raise")
+
+
+def test_a_verdict_that_was_cut_off_is_not_read():
+    cut = {"choices": [{"message": {"content": "The response says:\nScore: 10"}, "finish_reason": "length"}]}
+    with serving(lambda *_: (200, cut)) as url:
+        assert math.isnan(judge(url, ["Score: 10"])[0])
 
 
 def test_it_asks_at_once_up_to_its_limit_and_once_for_equal_responses(monkeypatch):

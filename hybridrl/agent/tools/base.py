@@ -1,5 +1,6 @@
 """The interface of a tool, which is verl's."""
 
+import asyncio
 import uuid
 from typing import Any
 
@@ -40,6 +41,8 @@ class ToolResponse(BaseModel):
 
 class BaseTool:
     """One object serves many episodes. Each creates an instance at its first call, and releases it at its end."""
+
+    room: asyncio.Semaphore | None = None  # Limits its calls. The wait for it is not part of `tool_timeout`.
 
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None) -> None:
         self.config, self.tool_schema = config, tool_schema

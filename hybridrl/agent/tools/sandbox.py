@@ -45,12 +45,11 @@ class SandboxTool(FunctionTool):
         if not (url := config.get("sandbox_fusion_url")):
             raise ValueError("its config needs a sandbox_fusion_url")
         language, timeout = config.get("default_language", "python"), config.get("default_timeout", 10)
-        room = asyncio.Semaphore(config.get("num_workers", 16))
+        self.room = asyncio.Semaphore(config.get("num_workers", 16))
 
         async def code_interpreter(code: str) -> str:
             """Run a program, and return what it prints."""
-            async with room:
-                result = await run_code(url, code, language, timeout)
+            result = await run_code(url, code, language, timeout)
             return result.stdout + result.stderr
 
         super().__init__(code_interpreter, schema=tool_schema)

@@ -50,7 +50,8 @@ class ToolSession:
         try:
             if call.error or call.name not in self._tools:
                 raise LookupError(call.error or f"There is no tool {call.name!r}. There are: {', '.join(self._tools)}.")
-            async with asyncio.timeout(self._config.tool_timeout):
+            room = getattr(self._tools[call.name], "room", None) or contextlib.nullcontext()
+            async with room, asyncio.timeout(self._config.tool_timeout):
                 instance = await self._instance(call.name)
                 execute = self._tools[call.name].execute
                 result = await threads.call(execute, instance, call.arguments, **self._options(call.name, "execute"))
@@ -62,7 +63,7 @@ class ToolSession:
             if call.name in self._tools:
                 _warn_once(f"The tool {call.name} raised {type(error).__name__}; agent/tool_errors counts such calls.")
             return f"Error: {reason}", 0.0
-        response, reward, metrics = (*result, None, None)[:3] if isinstance(result, tuple) else (result, None, None)
+        response, reward, metrics = _unpacked(result)
         for name, value in (metrics or {}).items():
             if isinstance(value, Real) and math.isfinite(value):
                 self._episode.count(f"{call.name}/{name}", float(value))
@@ -95,12 +96,26 @@ class ToolSession:
                     await threads.call(self._tools[name].release, await instance, **self._options(name, "release"))
 
 
+def _unpacked(result: Any) -> tuple[Any, Any, Any]:
+    """verl's `(response, reward, metrics)`, of which the last may be left out. Any other value is the response."""
+    if isinstance(result, tuple) and len(result) in (2, 3):
+        response, reward, metrics = (*result, None)[:3]
+        shaped = isinstance(reward, Real | None) and isinstance(metrics, Mapping | None)
+        if shaped and (len(result) == 3 or not isinstance(response, Real)):  # Two numbers are a result.
+            return response, reward, metrics
+    return result, None, None
+
+
 def _text(name: str, response: Any) -> str:
     if hasattr(response, "text"):
         if getattr(response, "image", None) or getattr(response, "video", None):
             raise ConfigError(f"The tool {name} returned an image or a video, but a tool's result must be text.")
         return response.text or ""
-    return json.dumps(response, ensure_ascii=False, default=str) if isinstance(response, dict | list) else str(response)
+    return (
+        json.dumps(response, ensure_ascii=False, default=str)
+        if isinstance(response, dict | list | tuple)
+        else str(response)
+    )
 
 
 @functools.cache
