@@ -15,7 +15,8 @@ megatron | cluster) use_venv "test,$1" ;;
         exit 2
     fi
     use_venv test,test-agents
-    exec python -m pytest -q "$@"
+    # Most tests wait on one process, so two files run at once. -n0 turns that off.
+    OMP_NUM_THREADS=1 exec python -m pytest -q -n2 --dist loadfile "$@"
     ;;
 esac
 exec python -m pytest -q "tests/suites/$1" "${@:2}"

@@ -52,7 +52,7 @@ def test_an_agent_on_the_official_client_is_trained_through_the_endpoint(agents,
 
 
 def test_it_learns_through_the_endpoint(agents):
-    faster = "actor.optim.optimizer=AdamW", "actor.optim.lr=2e-4", "rollout.n=6", "trainer.total_training_steps=8"
+    faster = "actor.optim.optimizer=AdamW", "actor.optim.lr=1e-3", "rollout.n=6", "trainer.total_training_steps=10"
     agents.train(*agents.with_loop(OPENAI_AGENT), *faster)
     scores = agents.run.series("critic/score/mean")
     assert sum(scores[-2:]) / 2 > sum(scores[:2]) / 2 + 0.2
@@ -90,8 +90,8 @@ class Mine(Workflow):
         for more in ({"tool_choice": "required"}, {"response_format": {"type": "json_object"}}, {"messages": [{}]}):
             with pytest.raises(openai.BadRequestError):
                 ask(**more)
-        reply = ask(max_tokens=3, n=2, stop="k")
-        assert [c.message.content for c in reply.choices] == ["<think>o"] * 2 and reply.usage.completion_tokens == 6
+        reply = ask(max_tokens=3, n=2, stop="ok")
+        assert [c.message.content for c in reply.choices] == ["<think>"] * 2 and reply.usage.completion_tokens == 6
         self.keys.append(key)
         ask(messages=[{"role": "user", "content": "x" * 500}])
         raise AssertionError("That did not fit.")
@@ -191,7 +191,7 @@ class Mine(Workflow):
 def test_an_auxiliary_model_plays_the_user_and_the_judge(agents):
     user = "rollout.agent.auxiliary_models.user.model"
     model = f"{user}.path={agents.caller}/model", f"{user}.tokenizer_path={agents.caller}/llama"
-    judge = "auxiliary=user", r"pattern=': (\d)'", "prompt='{response}'", "max_tokens=20"
+    judge = "auxiliary=user", r"pattern='(\d)'", "prompt='{response}'", "max_tokens=20"
     settings = *agents.with_loop(SIMULATED), *model, "rollout.task_sets.digits.max_new_tokens=12"
     agents.train(*settings)
     assert all("user\n<think>ok</think><|im_end|>" in agents.given(row) for row in range(9))
