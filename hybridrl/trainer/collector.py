@@ -52,7 +52,7 @@ class Collector:
     def _for_task(self, params: SamplingParams, task: Task, training: bool) -> SamplingParams:
         if (own := self._task_sets.get(task.data_source)) is None:
             return params
-        changes = {
+        changes: dict[str, Any] = {
             key: value for key, value in vars(own).items() if value is not None and training and params.temperature
         }
         return replace(params, **changes | {"max_new_tokens": min(params.max_new_tokens, own.max_new_tokens or 2**62)})
@@ -102,7 +102,7 @@ class Collector:
         given = np.array([outcome["reward"] is not None for outcome in outcomes])
         rewards = torch.tensor([float(outcome["reward"]) for outcome in outcomes[given]])
         scores[lasts[given], batch["response_length"][lasts[given]] - 1] += rewards
-        parts: dict[int, Any] = {number: {} for number in np.flatnonzero(given)}
+        parts: dict[int, Any] = {number: {} for number in np.flatnonzero(given).tolist()}
         batch.pop(["turn_rewards"], ["outcome"])
         if not given.all():
             ends = batch[lasts[~given]]

@@ -28,7 +28,8 @@ class McpServer:
             env={name: str(value) for name, value in (entry.get("env") or {}).items()},
             cwd=folder,
         )
-        self._lane, self._connection = Lane(), None
+        self._lane = Lane()
+        self._connection: Any = None
         self._holding: Future[None] | None = None
         try:
             listed = self._lane.submit(asyncio.wait_for(self._list(), max(60, timeout))).result()
