@@ -23,7 +23,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.trainer.default_local_dir).expanduser().resolve()
         self.store = Store(self.path)
-        self._config = config
+        self._config, self._last_step = config, -1
         self._lock = FileLock(self.path / ".lock", blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -83,6 +83,7 @@ def _write_model(source: Path, made: Path, dtype: torch.dtype, base: str, saved:
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
     head: Head = "values" if architecture.endswith("ForSequenceClassification") else "tokens"
     model = meta_model(ModelConfig(str(folder), trust_remote_code=trust), dtype, head)
+    stream: Iterator[tuple[str, torch.Tensor]]
     if has_weights(folder):
         stored = StoredWeights(model, weight_files(str(folder)))
         require_whole(model, str(folder), stored.missing, head)

@@ -65,7 +65,7 @@ class Checkpoints:
         origin = self._origin
         exact = origin if origin and origin.exact else None
         holders = {name: holder for name, holder in states.items() if isinstance(holder, Stateful)}
-        self._states.restore(holders, exact and exact.path, afresh=self._changed)
+        self._states.restore(holders, exact.path if exact else None, afresh=self._changed)
         for name, role in self._trained.items():
             if exact and name in exact.manifest["trained"]:
                 role.group.load_state(str(exact.path / name / "state"))
@@ -199,7 +199,8 @@ class Checkpoints:
 
     def drain(self) -> None:
         """After a failure: let what is under way end, well or not."""
-        wait([future for future in (self._committing, self._settling) if future])
+        under_way: list[Future[Any]] = [future for future in (self._committing, self._settling) if future]
+        wait(under_way)
         self._committing = self._settling = None
 
     def go_back(self) -> None:

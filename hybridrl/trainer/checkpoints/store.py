@@ -56,10 +56,9 @@ class Store:
     def __init__(self, url: str | Path) -> None:
         self._url = str(url).rstrip("/")
         with self.reached():
-            self.fs, self.root = fsspec.url_to_fs(self._url) if "://" in self._url else (LocalFileSystem(), url)
-        if is_local := isinstance(self.fs, LocalFileSystem):
-            self.root = Path(self.root).expanduser().resolve()
-        self.root, self.is_local = str(self.root).rstrip("/"), is_local
+            self.fs, root = fsspec.url_to_fs(self._url) if "://" in self._url else (LocalFileSystem(), url)
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.root = str(Path(root).expanduser().resolve() if self.is_local else root).rstrip("/")
 
     def __str__(self) -> str:
         return self.root if getattr(self, "is_local", False) else redaction.hide(self._url)
