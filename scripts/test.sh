@@ -14,8 +14,9 @@ megatron | cluster) use_venv "test,$1" ;;
         echo "There is no test suite named $1. There are vllm, sglang, megatron and cluster." >&2
         exit 2
     fi
-    use_venv test
-    exec python -m pytest -q "$@"
+    use_venv test,test-agents
+    # Most tests wait on one process, so two files run at once. -n0 turns that off.
+    OMP_NUM_THREADS=1 exec python -m pytest -q -n2 --dist loadfile "$@"
     ;;
 esac
 exec python -m pytest -q "tests/suites/$1" "${@:2}"

@@ -1,7 +1,6 @@
 """The rollout role: a replica beside the actor, on a pool of its own, or as the client of a user's server."""
 
 import asyncio
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from hybridrl.config import Config
-from hybridrl.engine.device import reuse_host_memory
+from hybridrl.engine.device import release_cached_memory, reuse_host_memory
 from hybridrl.protocol import DataProto
 from hybridrl.resharding.choice import choose_transport
 from hybridrl.resharding.manager import Replica
@@ -19,6 +18,7 @@ from hybridrl.rollout.batch import BULK_COLUMNS, results_to_batch
 from hybridrl.rollout.native import NativeRollout
 from hybridrl.rollout.output import check_output
 from hybridrl.single_controller import Dispatch, Place, Worker, register
+from hybridrl.single_controller.peer_access import all_visible, visible_devices
 from hybridrl.transport.order import Order
 from hybridrl.workers.base import processor_of, tokenizer_of
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from hybridrl.agent.runners import Runners
 
 _REQUEST_COLUMNS = ("prompt_ids", "prompt_images", "sampling", "seed", "uid", "task", "group_seed", "request")
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 class RolloutHost(Worker):
@@ -70,8 +69,8 @@ class RolloutHost(Worker):
             return {}
         self.init_process_group()
         seen: list[Any] = [None] * self.world_size
-        dist.all_gather_object(seen, {name: os.environ[name] for name in _VISIBLE if os.environ.get(name)})
-        return {name: ",".join(peer[name] for peer in seen[self.rank : self.rank + size]) for name in seen[self.rank]}
+        dist.all_gather_object(seen, visible_devices())
+        return all_visible(seen[self.rank : self.rank + size])
 
     def shutdown(self) -> None:
         if self._runners:
@@ -120,7 +119,7 @@ class RolloutHost(Worker):
         seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
         episodes = await self._runners.play(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
         with_images = "prompt_images" in prompts
-        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config.data, with_images)
+        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config, with_images)
 
     @register(Dispatch.ONE_TO_ALL)
     def release_rollout(self) -> None:
@@ -129,6 +128,11 @@ class RolloutHost(Worker):
         if self.rollout and roles.rollout.free_cache_engine:
             in_place = choose_transport(self.config) == "in_place"
             self.rollout.sleep(keep_weights=roles.model.uses_lora and not in_place)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def make_room(self) -> None:
+        """Give back the memory that this process only caches, before an engine on the same device needs it."""
+        release_cached_memory(self.device)
 
     @register(Dispatch.ONE_TO_ALL)
     def wake_rollout(self) -> None:
