@@ -91,7 +91,10 @@ class Policy:
         self, ids: Sequence[int], *, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> GenerationResult:
         """The same on tokens: `ids` that begin with a whole sample extend it."""
-        return (await self._at_home(self._draw(list(map(int, ids)), max_tokens, stop)))[0]
+        ids, task = list(map(int, ids)), self._task
+        if task and task.images and ids[: len(task.prompt_ids)] != task.prompt_ids:
+            raise ConfigError(f"{task.origin}: on a task with images, the tokens must begin with its prompt.")
+        return (await self._at_home(self._draw(ids, max_tokens, stop)))[0]
 
     def reward(self, value: float) -> None:
         """Add a reward to the last token of the latest reply."""

@@ -20,6 +20,8 @@ from hybridrl.data.rows import Row, parse_row
 if TYPE_CHECKING:
     from hybridrl.config.data import DataConfig
 
+logger = logging.getLogger(__name__)
+
 _ROWS_AT_A_TIME, _ROWS_WITH_IMAGES = 256, 16
 
 _Numbered = tuple[int, tuple[str, Any]]  # A row's index, its origin and its raw columns.
@@ -75,13 +77,17 @@ class PromptDataset:
             rows = _select(read, config.train_max_samples, config.shuffle, seed if config.seed is None else config.seed)
         else:  # The same rows under every seed, so that runs can be compared.
             rows = _select(read, config.val_max_samples, config.shuffle, 0)
+        pictured = False
         while chunk := list(islice(rows, _ROWS_WITH_IMAGES if processor else _ROWS_AT_A_TIME)):
             parsed = [parse_row(raw, origin, config, processor is not None) for _, (origin, raw) in chunk]
+            pictured |= any(row.images for row in parsed)
             plans = list(map(plan, parsed))
             parsed = [replace(row, tools=tools) for row, (tools, _) in zip(parsed, plans, strict=True)]
             encoded = encode_prompts(parsed, tokenizer, config, processor)
             for (index, _), row, ids, (_, scored) in zip(chunk, parsed, encoded, plans, strict=True):
                 self._add(index, row, ids, scored, config)
+        if processor and not pictured:
+            logger.warning("The model sees, but no row of data.%s_files has images in data.image_key's column.", split)
         if self.dropped and not len(self):
             raise DataError(
                 f"All {self.dropped} prompts of data.{split}_files have more than {config.max_prompt_length} tokens, "

@@ -75,6 +75,9 @@ class _Idefics(Processor):
         side, step = self._images.max_image_size["longest_edge"], self.config.vision_config.patch_size
         if side % (step := step * self.config.scale_factor):
             raise ValueError(f"max_image_size must be a multiple of {step}.")
+        # Otherwise transformers counts an image's crops differently from how it cuts them.
+        if self._images.do_image_splitting and (edge := self._images.size["longest_edge"]) > side and edge % side:
+            raise ValueError(f"size.longest_edge must be a multiple of max_image_size, which is {side}.")
         self._per_crop = (side // step) ** 2
         super()._check()
 

@@ -38,7 +38,9 @@ def _processor_template(location: str) -> str | None:
     from transformers import PreTrainedConfig
     from transformers.utils import cached_file
 
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    lenient = {
+        f"_raise_exceptions_for_{kind}": False for kind in ("missing_entries", "connection_errors", "gated_repo")
+    }
     file = cached_file(location, "chat_template.json", **lenient)
     if not file or PreTrainedConfig.get_config_dict(location)[0].get("model_type") not in FAMILIES:
         return None

@@ -39,7 +39,7 @@ def load_model_config(model: ModelConfig) -> Any:
         if not hasattr(config, key):
             raise ConfigError(f"override_config: {model.path} has no {key!r}.{did_you_mean(key, config.to_dict())}")
         setattr(config, key, value)
-    for part in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
+    for part in (config, config.get_text_config(), config.vision_config if takes_images(config) else config):
         for key, value in vars(part).items():
             if isinstance(value, float) and key.endswith(
                 ("dropout", "pdrop", "dropout_prob", "dropout_rate", "layerdrop", "jitter_noise")

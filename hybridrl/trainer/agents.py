@@ -13,6 +13,8 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.entries import auxiliary_models
 from hybridrl.data.errors import column_error
 from hybridrl.data.rows import Row
+from hybridrl.engine.hf_model import load_model_config
+from hybridrl.engine.seq2seq import is_seq2seq
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.reward import RewardManager
@@ -73,7 +75,12 @@ class Agents:
             loop = self._catalog.loop(name)
         except ConfigError as error:
             raise column_error(row.origin, column, str(error)) from None
-        self.used |= name != "single_turn_agent"
+        if name != "single_turn_agent" and not self.used:
+            self.used, model = True, self._config.actor_rollout_ref.model
+            if is_seq2seq(load_model_config(model)):
+                raise ConfigError(
+                    f"{row.origin} has an agent, but {model.path} is an encoder-decoder: it writes one turn."
+                )
         tools = self._schemas if loop.uses_tools else None
         return row.tools or tools, not loop.gives_reward
 
