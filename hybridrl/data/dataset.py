@@ -1,6 +1,7 @@
 """The prompts of a run, checked and tokenised once, at start-up."""
 
 import heapq
+import logging
 import pickle
 import random
 from array import array
