@@ -27,7 +27,7 @@ import cloudpickle
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, PreTrainedTokenizerFast
+from transformers import MixtralConfig, PreTrainedTokenizerFast
 
 from hybridrl import DataProto
 from hybridrl.config import Config, load_config
@@ -193,7 +193,7 @@ def write_run(folder: Path, prompts: int, tokens: int) -> list[str]:
     core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(1000)}, "w1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0", pad_token="w0").save_pretrained(folder)
-    LlamaConfig(max_position_embeddings=tokens).save_pretrained(folder)
+    MixtralConfig(max_position_embeddings=tokens).save_pretrained(folder)
     words = np.random.default_rng(0).integers(300, 1000, (prompts, tokens // 8))
     rows = ({"prompt": " ".join(f"w{word}" for word in row), "data_source": "benchmark"} for row in words)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from hybridrl.errors import HybridRLError
+from tests.agent.caller import OPENING
 from tests.agent.test_tool_loop import GAP, GLUE, assert_log_probs_are_the_models
 
 OPENAI_AGENT = """
@@ -52,10 +54,20 @@ def test_an_agent_on_the_official_client_is_trained_through_the_endpoint(agents,
 
 
 def test_it_learns_through_the_endpoint(agents):
-    faster = "actor.optim.optimizer=AdamW", "actor.optim.lr=1e-3", "rollout.n=6", "trainer.total_training_steps=10"
+    faster = "actor.optim.optimizer=AdamW", "actor.optim.lr=2e-3", "rollout.n=8", "trainer.total_training_steps=10"
     agents.train(*agents.with_loop(OPENAI_AGENT), *faster)
-    scores = agents.run.series("critic/score/mean")
-    assert sum(scores[-2:]) / 2 > sum(scores[:2]) / 2 + 0.2
+    text = f"d<|im_start|>user\nSay ab<|im_end|>\n<|im_start|>assistant\n<think>o|k</think><tool_call>{OPENING}"
+    ids = [token for part in text.split("o|k") for token in agents.tokenizer.encode(part)]
+    ids[-3:-3] = agents.tokenizer.convert_tokens_to_ids(["o", "k"])
+
+    @torch.no_grad()
+    def expected_reward(model):
+        chances = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([ids])).logits[0, -1].softmax(-1)
+        return sum(x / 9 * float(chances[agents.tokenizer.convert_tokens_to_ids(str(x))]) for x in range(10))
+
+    before, after = expected_reward(agents.caller / "model"), expected_reward(agents.run.model())
+    print(before, after, agents.run.series("critic/score/mean"))
+    assert 0.3 < before < after - 0.1
 
 
 def test_a_rewritten_history_is_a_separate_sample_and_its_episode_counts_once(agents):

@@ -91,7 +91,7 @@ def test_the_ways_that_people_write_values():
         ("actor_rollout_ref.actor.optim.lr=nan", "takes a number"),
         ("actor_rollout_ref.rollout.n=1", "rollout.n to 2 or more"),
         ("actor_rollout_ref.actor.ppo_mini_batch_size=999", "ppo_mini_batch_size=999 is more than"),
-        ("actor_rollout_ref.actor.ulysses_sequence_parallel_size=2", "refused: sequence parallelism"),
+        ("actor_rollout_ref.rollout.do_sample=false", "refused: training needs sampled"),
         ("trainer=3", "trainer is a section"),
         ("trainer.seed", "written key=value"),
         ("trainer.seed=1,2", "several values"),

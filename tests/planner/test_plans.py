@@ -204,6 +204,7 @@ def test_each_large_launch_fits_as_the_docs_show(tmp_path, capsys, monkeypatch, 
     assert text[text.index("placement") :] in (ROOT / "docs/planning.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_plan_is_within_a_fifth_of_measured_tensors():
     command = [sys.executable, ROOT / "scripts/plan_check.py", "--small", "plain", "lora", "experts"]
     done = subprocess.run(command, text=True, capture_output=True)

@@ -58,6 +58,7 @@ def driver(home):
 
 def test_it_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
     with driver(tmp_path) as (process, children):
+        children = [c for c in children if c.status() != psutil.STATUS_ZOMBIE]  # The janitor's first half.
         services = [c for c in children if any(s in " ".join(c.cmdline()) for s in ("dashboard.py", "gcs_server "))]
         assert len(services) >= 2
         for service in services:

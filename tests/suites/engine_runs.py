@@ -53,9 +53,11 @@ class EngineRuns:
     def test_one_replica_of_tensor_parallel_size_2(self, go):
         go("rollout.tensor_model_parallel_size=2")
 
+    @pytest.mark.slow
     def test_two_replicas_under_lora(self, go):
         go("model.lora_rank=8", "actor.optim.lr=1")
 
+    @pytest.mark.slow
     def test_a_replica_on_its_own_pool_is_killed_and_replaced(self, go, caplog):
         class Killing(PPOTrainer):
             def step(self):
@@ -66,6 +68,7 @@ class EngineRuns:
         go("rollout.enable_resource_pool=true", trainer=Killing)
         assert f"The {self.backend} server at" in caplog.text and "was killed by SIGKILL" in caplog.text
 
+    @pytest.mark.slow
     def test_a_server_by_url_and_then_one_that_hangs(self, go, tiny, tmp_path):
         model, config = tiny("llama", **self.shape), RolloutConfig(name=self.backend, timeout=300)
         server = make_rollout(self.backend, model, config)

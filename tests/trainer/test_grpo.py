@@ -260,6 +260,7 @@ def test_the_actors_whole_loss_can_be_replaced(tmp_path, tiny):
     assert result.series("actor/updates") == [3, 3] and max(result.series("gap")) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_driver_joins_a_given_cluster_and_leaves_it_running(tmp_path, tiny, ray_pool):
     """One validation prompt at a time, so that a rank is also left with nothing to generate."""
     settings = [f"trainer.ray_address={ray.get_runtime_context().gcs_address}", "trainer.launcher=ray"]

@@ -19,7 +19,8 @@ def test_ppo_with_all_four_roles_in_their_own_layouts(tmp_path, model, ray_pool)
     """.split()
     layouts = """
         actor.strategy=megatron critic.strategy=megatron reward_model.strategy=megatron
-        actor.megatron.pipeline_model_parallel_size=2 ref.megatron.expert_model_parallel_size=2
+        actor.megatron.pipeline_model_parallel_size=2 ref.megatron.pipeline_model_parallel_size=1
+        ref.megatron.expert_model_parallel_size=2
         critic.megatron.tensor_model_parallel_size=2 reward_model.megatron.context_parallel_size=2
     """
     trainer = on_pool(ray_pool(2))

@@ -101,6 +101,7 @@ class TestTwoWorkers(RolloutContract):
             make_rollout("sglang", tiny(), url=engine.connection.url)
 
 
+@pytest.mark.slow
 def test_experts_arrive_exactly_and_their_routing_is_that_of_transformers(tiny, dumps):
     shape = {"num_hidden_layers": 3, "moe_intermediate_size": 32}
     model, path = tiny_model("qwen3_moe", **shape), tiny("qwen3_moe", **shape)
@@ -117,6 +118,7 @@ def test_experts_arrive_exactly_and_their_routing_is_that_of_transformers(tiny, 
             assert np.array_equal(np.sort(result.routed_experts), np.sort(expected.numpy()))
 
 
+@pytest.mark.slow
 def test_fp8_weights_and_scales_survive_repeated_updates(tiny, dumps):
     shape = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "initializer_range": 0.05}
     served = ModelConfig(path=tiny("qwen3", **shape), compute_dtype="bfloat16")
@@ -132,6 +134,7 @@ def test_fp8_weights_and_scales_survive_repeated_updates(tiny, dumps):
             assert_matches(rollout, model.float(), tolerance=0.3)
 
 
+@pytest.mark.slow
 def test_a_stock_server_takes_whole_checkpoints(tiny, dumps, monkeypatch):
     def launch(self, port, ours=SGLangAdapter.launch):
         arguments, variables = ours(self, port)

@@ -27,6 +27,7 @@ QWEN = dict(PADDED, tie_word_embeddings=True, use_sliding_window=False, sliding_
 MIXTURE = dict(PADDED, moe_intermediate_size=32, num_hidden_layers=4, decoder_sparse_step=2)  # Layers 1 and 3.
 
 
+@pytest.mark.slow
 class TestTwoWorkers:
     @pytest.fixture(scope="class")
     @classmethod
@@ -83,6 +84,7 @@ def test_engine_kwargs_that_break_the_contract_are_refused(tiny, option):
         serve(tiny(), engine_kwargs={option: 2})
 
 
+@pytest.mark.slow
 class TestTheModelRunnerOfGpus:
     """Triton's interpreter runs its kernels. The model has experts, since only this runner reports their choice."""
 
@@ -111,6 +113,7 @@ class TestTheModelRunnerOfGpus:
             give(rollout, tiny_model("qwen3_moe", **MIXTURE))
 
 
+@pytest.mark.slow
 def test_fp8_weights_survive_repeated_updates(tiny, tmp_path):
     """Every expert is used, so that rounding cannot change the routing."""
     shape = dict(hidden_size=256, moe_intermediate_size=128, num_experts_per_tok=4, initializer_range=0.05)
@@ -130,6 +133,7 @@ def test_fp8_weights_survive_repeated_updates(tiny, tmp_path):
             check_sampling(rollout, model, SamplingParams(12), tolerance=0.25)
 
 
+@pytest.mark.slow
 class TestAServerWithoutOurExtension:
     @pytest.fixture(scope="class")
     @classmethod

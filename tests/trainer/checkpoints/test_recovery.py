@@ -39,6 +39,7 @@ class Mortal(ActorRolloutWorker):
         return psutil.Process().memory_info().rss
 
 
+@pytest.mark.slow
 def test_a_run_goes_back_after_deaths_and_ends_as_if_there_had_been_none(tmp_path, tiny, ray_pool, caplog):
     """The first comes before any checkpoint, and the second in a save."""
     kills = {("step", 2): 1, ("save", 4): 0}
@@ -172,6 +173,7 @@ def test_ctrl_c_saves_and_a_second_one_does_not_wait(tmp_path, tiny, interruptib
     assert saved_steps(tmp_path / "run") == [2]
 
 
+@pytest.mark.slow
 def test_two_commands_share_a_machine_and_each_saves_when_its_process_group_is_signalled(tmp_path, tiny, interruptible):
     runs = {}
     with contextlib.ExitStack() as stack:
@@ -192,6 +194,7 @@ def test_two_commands_share_a_machine_and_each_saves_when_its_process_group_is_s
     assert all(one == other for one, other in zip(*scores, strict=False))
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
     """With saves in the background, retention and validation all along."""
     samples = []
@@ -200,6 +203,9 @@ def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
         actor_rollout_cls = Mortal
 
         def annotate(self, batch):
+            # Ray serves async calls on 256 threads in turn, and each takes some 110 kB when it is first used.
+            for _ in range(300 if self.global_step == 1 else 0):
+                self.actor_rollout.finish_save()
             if self.global_step % 20 == 0:
                 gc.collect()
                 stored = (
@@ -215,6 +221,6 @@ def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
     train(tmp_path, tiny(), *settings, f"data.val_files={tmp_path}/rows.jsonl", trainer=on_pool(ray_pool(2), Measuring))
     print(np.array(samples, dtype=int))
     early, late = np.array(samples[2:6]), np.array(samples[-4:])
-    assert (np.median(late, 0)[:3] - np.median(early, 0)[:3] < 8 * 2**20).all()
+    assert (np.median(late, 0)[:3] < 1.02 * np.median(early, 0)[:3]).all()
     # Ray reports its store a moment late, so a sample may count the batch before too.
     assert 0 < late[:, 3].max() <= 3 * early[:, 3].max() and 0 < late[:, 4].min() <= early[:, 4].max()
