@@ -65,6 +65,7 @@ class Vision:
             for image in row.images:
                 sources[path[image.places]] = starts[order[image.number]] + np.arange(len(image.places))
             if spatial and row.images:
+                assert grids is not None
                 own = grids[[order[image.number] for image in row.images]]
                 positions[path] = self._coordinates(row.inputs, sources[path] >= 0, own)
             else:

@@ -55,7 +55,8 @@ class Collector:
         changes: dict[str, Any] = {
             key: value for key, value in vars(own).items() if value is not None and training and params.temperature
         }
-        return replace(params, **changes | {"max_new_tokens": min(params.max_new_tokens, own.max_new_tokens or 2**62)})
+        changes["max_new_tokens"] = min(params.max_new_tokens, own.max_new_tokens or params.max_new_tokens)
+        return replace(params, **changes)
 
     def collect(
         self, tasks: Sequence[Task], samples: Sequence[SamplingParams], stream: int, recorder: Recorder

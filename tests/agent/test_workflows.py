@@ -66,8 +66,7 @@ def test_it_learns_through_the_endpoint(agents):
         return sum(x / 9 * float(chances[agents.tokenizer.convert_tokens_to_ids(str(x))]) for x in range(10))
 
     before, after = expected_reward(agents.caller / "model"), expected_reward(agents.run.model())
-    print(before, after, agents.run.series("critic/score/mean"))
-    assert 0.3 < before < after - 0.1
+    assert 0.3 < before < after - 0.2
 
 
 def test_a_rewritten_history_is_a_separate_sample_and_its_episode_counts_once(agents):
