@@ -50,10 +50,6 @@ class Actor(ActorRolloutWorker):
         self.source.sender = sender(self.address, self.device)
 
 
-class Heap(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j"))
-
-
 class Gauge(Worker):
     """The peak of its process's allocations: the device's, or on CPU glibc's, sampled every millisecond."""
 
@@ -64,6 +60,10 @@ class Gauge(Worker):
             torch.accelerator.reset_peak_memory_stats()
             self.before = torch.accelerator.memory_allocated()
             return
+
+        class Heap(ctypes.Structure):  # Defined here, since Ray cannot send it.
+            _fields_ = tuple((name, ctypes.c_size_t) for name in (*"abcd", "mapped", *"fg", "in_use", *"ij"))
+
         mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
         mallinfo.restype = Heap
 

@@ -21,6 +21,7 @@ from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import Dispatch, RayResourcePool, RayWorkerGroup, Worker, WorkerError, register
 from hybridrl.trainer import PPOTrainer
 from hybridrl.trainer.failures import is_loss
+from hybridrl.trainer.metrics import Recorder
 from hybridrl.workers import ActorRolloutWorker
 from tests.runs import Run, on_pool, overrides, train
 from tests.trainer.checkpoints.stops import ADAM, PPO, assert_same, saved_steps, signalled, steps
@@ -203,9 +204,9 @@ def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
         actor_rollout_cls = Mortal
 
         def annotate(self, batch):
-            # Ray serves async calls on 256 threads in turn, and each takes some 110 kB when it is first used.
+            # Ray serves async calls on 256 threads in turn, and each takes some 110 kB when it first generates.
             for _ in range(300 if self.global_step == 1 else 0):
-                self.actor_rollout.finish_save()
+                self.collector.collect([self.prompts.train[0]], [self.collector.sampling(1.0)] * 2, 0, Recorder())
             if self.global_step % 20 == 0:
                 gc.collect()
                 stored = (
