@@ -27,7 +27,7 @@ def ray_pool():
     """`ray_pool(n)` is a pool of n workers on one embedded Ray. Pools are shared, since each takes seconds to start."""
     from hybridrl.single_controller import RayResourcePool, ray_session
 
-    with ray_session("local", min_cpus=10):
+    with ray_session("local", min_cpus=20):  # Room for every shared pool, and for those that runs make.
         yield functools.cache(lambda workers: RayResourcePool([workers]))
 
 
