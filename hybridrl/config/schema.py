@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridrl.algorithms import ActorLossConfig, AlgoConfig, CriticLossConfig, estimator_inputs
+from hybridrl.config.asynchronous import AsynchronyConfig
+from hybridrl.config.buffer import BufferConfig
 from hybridrl.config.checkpoint import CheckpointsConfig, RoleCheckpointConfig
 from hybridrl.config.data import DataConfig
 from hybridrl.config.megatron import MegatronConfig
@@ -18,6 +20,8 @@ from hybridrl.config.model import (
     UpdateConfig,
 )
 from hybridrl.config.rollout import RolloutConfig
+from hybridrl.config.tracking import TrackingConfig
+from hybridrl.config.warmup import WarmupConfig
 from hybridrl.options import Section, option, section
 from hybridrl.reward.config import CustomRewardConfig, RewardConfig
 from hybridrl.reward.manager import REWARD_MANAGERS
@@ -112,9 +116,7 @@ class RewardsConfig(RewardConfig):
 
 
 @dataclass
-class TrainerConfig(CheckpointsConfig):
-    project_name: str = option("hybridrl", "Part of the run folder's default name.")
-    experiment_name: str = option("run", "Part of the run folder's default name.")
+class TrainerConfig(CheckpointsConfig, AsynchronyConfig, TrackingConfig):
     default_local_dir: str = option("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.")
     total_epochs: int = option(
         30, "Passes over the training prompts, counted as if each step generated one batch.", at_least=1
@@ -125,7 +127,6 @@ class TrainerConfig(CheckpointsConfig):
     val_only: bool = option(False, "Validate and stop.")
     test_freq: int = option(-1, "Validate every this many steps, besides after the last; -1, only then.", at_least=-1)
     save_freq: int = option(-1, "Save every this many steps, besides after the last; -1, only then.", at_least=-1)
-    log_val_generations: int = option(3, "Responses shown after each validation.", at_least=0)
     seed: int = option(1, "The one seed of the run.", at_least=0, at_most=2**63 - 1)
     device: str = option("auto", "Where workers compute.", choices=("auto", "cpu", "cuda", "npu"))
     launcher: str = option(
@@ -162,6 +163,8 @@ class Config(Section):
     reward: RewardsConfig = section(RewardsConfig)
     algorithm: AlgoConfig = section(AlgoConfig)
     trainer: TrainerConfig = section(TrainerConfig)
+    buffer: BufferConfig = section(BufferConfig)
+    warmup: WarmupConfig = section(WarmupConfig)
 
     # What the loader has to tell the user: ignored keys, and presets that it applied.
     notices: list[str] = field(default_factory=list, compare=False)

@@ -11,7 +11,7 @@ from hybridrl.errors import HybridRLError
 
 if TYPE_CHECKING:
     from hybridrl.config import Config
-    from hybridrl.trainer.ppo import PPOTrainer
+    from hybridrl.trainer.base import Trainer
 
 USAGE = """\
 Train a language model by reinforcement learning.
@@ -29,17 +29,18 @@ With no data.train_files it runs the quick start. The keys have verl's names:
 
 
 def run(
-    trainer: "type[PPOTrainer] | None" = None,
+    trainer: "type[Trainer] | None" = None,
     *,
     schema: "type[Config] | None" = None,
     files: Sequence[str | Path] = (),
     argv: Sequence[str] | None = None,
+    usage: str = USAGE,
 ) -> None:
     """Load the config from `files` and the command line, and train. An explained failure ends in one message."""
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
         module = getattr(sys.modules["__main__"].__spec__, "name", None)
-        print(USAGE.format(command=f"python -m {module}" if module else f"python {sys.argv[0]}"))
+        print(usage.format(command=f"python -m {module}" if module else f"python {sys.argv[0]}"))
         return
     logging.basicConfig(format="%(message)s")
     try:

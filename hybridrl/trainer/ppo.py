@@ -1,8 +1,6 @@
 """The one training loop. A recipe overrides one of its small methods, or registers a function."""
 
-from contextlib import ExitStack, closing
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -17,19 +15,17 @@ from hybridrl.engine.base import ROUTING
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
-from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.agents import Agents
+from hybridrl.trainer.base import Trainer
 from hybridrl.trainer.checkpoints.inputs import data_identity, named_roles
-from hybridrl.trainer.checkpoints.manager import Checkpoints
 from hybridrl.trainer.collector import VALIDATION_STREAM, Collector
-from hybridrl.trainer.console import Console, say
+from hybridrl.trainer.console import say
 from hybridrl.trainer.dry_run import dry_run
 from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
-from hybridrl.trainer.recovery import with_restarts
 from hybridrl.trainer.replicas import Replicas
 from hybridrl.trainer.schedule import Schedule
 from hybridrl.trainer.source import ExperienceSource, SyncSource
@@ -39,15 +35,13 @@ from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
 
 
-class PPOTrainer:
+class PPOTrainer(Trainer):
     actor_rollout_cls: type[ActorRolloutWorker] = ActorRolloutWorker
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         self.actor_loss = ActorLoss(config.actor_rollout_ref.actor)
         self.advantages = AdvantagePipeline(config.algorithm, config.data.max_response_length)
-        self.recorder = Recorder()
-        self.global_step = 0
 
     def step(self) -> Metrics:
         batch = self.source.next_batch()
@@ -136,10 +130,6 @@ class PPOTrainer:
             metrics = run_updates("actor", self.actor_rollout, parts, loss, lr)
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
-    def seed(self, purpose: int) -> int:
-        """A seed for this step; each use within a step takes another `purpose`."""
-        return int(derive_seed(self.config.trainer.seed, self.global_step, purpose)[0])
-
     def validate(self) -> Metrics:
         assert self.prompts.val is not None
         options, dataset = self.config.actor_rollout_ref.rollout.val_kwargs, self.prompts.val
@@ -167,30 +157,13 @@ class PPOTrainer:
         """A recipe can add measures of its own to each row's `reward_parts` here."""
         return batch
 
-    def save(self, folder: Path) -> None:
-        """A checkpoint's models. A recipe can add files of its own."""
-        self.checkpoints.write_models(folder)
+    def _describe(self, placement: Placement) -> list[str]:
+        return describe_plan(self.config, self.config.trainer.device, placement.workers)
 
-    def state_dict(self) -> dict[str, Any]:
-        """What a recipe carries from step to step, as tensors, arrays and plain data. Checkpoints hold it."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called on resuming, and whenever lost workers make the run go back."""
-
-    def fit(self) -> None:
-        config = self.config
-        with ExitStack() as stack:
-            placement = Placement(config, stack)
-            if config.trainer.dry_run:
-                return dry_run(config, placement.workers, {*self.columns_needed(), *self.actor_loss.outputs})
-            say(*config.notices, *describe_plan(config, config.trainer.device, placement.workers))
-            self.checkpoints = Checkpoints(config, stack)
-            self._prepare(placement, stack)
-            with_restarts(config, placement, self.checkpoints, lambda: self._train(placement))
+    def _dry_run(self, placement: Placement) -> None:
+        dry_run(self.config, placement.workers, {*self.columns_needed(), *self.actor_loss.outputs})
 
     def _prepare(self, placement: Placement, stack: ExitStack) -> None:
-        """All that can fail cheaply comes before the workers."""
         config, manager = self.config, self.config.reward.reward_manager
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         self.agents = Agents(config, self.tokenizer, stack)
@@ -206,10 +179,8 @@ class PPOTrainer:
             self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
             stack.callback(self._rules.close)
             self._rules.wait_ready()
-        self.console = stack.enter_context(closing(Console(self.total_steps)))
 
     def _train(self, placement: Placement) -> None:
-        """One life of the workers, from the last checkpoint on."""
         config, model = self.config, self.config.actor_rollout_ref.model
         self.init_workers(placement)
         self.resharding = Replicas(config, placement, self.actor_rollout)

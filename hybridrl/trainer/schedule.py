@@ -1,30 +1,13 @@
 """When a trainer steps, saves, validates and stops."""
 
-from pathlib import Path
-from typing import Protocol
-
 from hybridrl.config.schema import TrainerConfig
-from hybridrl.trainer.checkpoints.manager import Checkpoints
-from hybridrl.trainer.console import Console, say
-from hybridrl.trainer.metrics import Metrics, Recorder
+from hybridrl.trainer.base import Trainer
+from hybridrl.trainer.console import say
+from hybridrl.trainer.metrics import Metrics
 from hybridrl.trainer.recovery import StopRequest
 from hybridrl.trainer.run_folder import line_of
 
 _VALIDATED = "timing_s/testing"
-
-
-class Trainer(Protocol):
-    global_step: int
-    total_steps: int
-    recorder: Recorder
-    console: Console
-    checkpoints: Checkpoints
-
-    def step(self) -> Metrics: ...
-
-    def validate(self) -> Metrics: ...
-
-    def save(self, folder: Path) -> None: ...
 
 
 class Schedule:

@@ -1,0 +1,10 @@
+"""Supervised steps before reinforcement learning."""
+
+from dataclasses import dataclass
+
+from hybridrl.options import Section
+
+
+@dataclass
+class WarmupConfig(Section):
+    pass
