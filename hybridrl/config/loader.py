@@ -16,9 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hybridrl import redaction
 from hybridrl.algorithms import ALGORITHM_TYPES
-from hybridrl.config.checks import check
 from hybridrl.config.fields import build, flatten, keys_of, nest, values_of
-from hybridrl.config.schema import PLACED_DEFAULTS, Config
+from hybridrl.config.schema import Config
 from hybridrl.config.verl_keys import translate
 from hybridrl.errors import ConfigError, did_you_mean
 
@@ -26,7 +25,6 @@ C = TypeVar("C", bound=Config)
 Setting = tuple[str, Any]
 MAX_FILE_BYTES = 1 << 20
 _SMALL = "quick_start."
-_QUICK_START = Path(__file__).with_name("quick_start.yaml")
 
 
 class _Number(NamedTuple):
@@ -53,15 +51,17 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     """
     import_external_modules()
     notices: list[str] = []
-    named_files, settings = _parse(overrides)
+    named_files, settings = _parse(schema, overrides)
     from_files = [setting for file in (*files, *named_files) for setting in _read(Path(file))]
     from_command = _layer(schema, settings, notices)
     general = _layer(schema, [setting for setting in from_files if not setting[0].startswith(_SMALL)], notices)
     small = [(name.removeprefix(_SMALL), value) for name, value in from_files if name.startswith(_SMALL)]
-    layers, chosen = [values_of(schema()) | PLACED_DEFAULTS], [general, from_command]
+    layers, chosen = [values_of(schema()) | schema.defaults], [general, from_command]
     if "data.train_files" not in general | from_command:
+        if schema.quick_start is None:
+            raise ConfigError("Set data.train_files to the files to train on.")
         run_name = ("trainer.experiment_name", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        layers.append(_layer(schema, [*_read(_QUICK_START), run_name], notices))
+        layers.append(_layer(schema, [*_read(schema.quick_start), run_name], notices))
         chosen.insert(1, _layer(schema, small, notices))
         notices.append("data.train_files is not set, so the quick-start preset fills every key that you did not set.")
     if (preset := _merge(chosen).get("algorithm.algorithm_type")) and str(preset) in ALGORITHM_TYPES:
@@ -75,8 +75,9 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     config = build(schema, tree)
     config.notices = notices
     if not config.data.train_files:
-        raise ConfigError("data.train_files is empty. Name the files, or leave the key out to run the quick start.")
-    check(config)
+        otherwise = ", or leave the key out to run the quick start" if schema.quick_start else ""
+        raise ConfigError(f"data.train_files is empty. Name the files{otherwise}.")
+    config.check()
     return config
 
 
@@ -112,7 +113,7 @@ def import_external_modules() -> None:
             raise ConfigError(f"HYBRIDRL_USE_EXTERNAL_MODULES: cannot import {name} ({error}).") from None
 
 
-def _parse(overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
+def _parse(schema: type[Config], overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
     flags: dict[str, str] = {}
     settings: list[Setting] = []
     parser, words = OverridesParser.create(), iter(overrides)
@@ -142,10 +143,10 @@ def _parse(overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
                 if item is not None
             ]
         settings += flatten(_Number(value, text) if type(value) in (int, float) else value, override.key_or_group)
-    if not flags or (name := flags.get("name", "").removesuffix(".yaml")) == "ppo_trainer":  # verl's defaults.
+    if not flags:
         return [], settings
-    if name == "ppo_megatron_trainer":
-        return [], [("actor_rollout_ref.actor.strategy", "megatron"), *settings]
+    if (name := flags.get("name", "").removesuffix(".yaml")) in schema.verl_configs:
+        return [], [*schema.verl_configs[name].items(), *settings]
     file = Path(flags.get("path", ""), flags.get("name", "config")).expanduser()
     return [file if file.suffix.lower() in (".yaml", ".yml") else Path(f"{file}.yaml")], settings
 
@@ -176,7 +177,8 @@ def _layer(schema: type[Config], settings: Iterable[Setting], notices: list[str]
 
     layer = {}
     for written, raw in settings:
-        if (translated := translate(written, raw.value if isinstance(raw, _Number) else raw, known, notices)) is None:
+        value = raw.value if isinstance(raw, _Number) else raw
+        if (translated := translate(written, value, known, notices, schema.fates)) is None:
             continue
         name, value = translated
         if isinstance(raw, _Number) and name in keys and str in (keys[name].type, *get_args(keys[name].type)):

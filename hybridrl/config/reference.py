@@ -4,11 +4,11 @@ import itertools
 import json
 
 from hybridrl.config.fields import keys_of, values_of
-from hybridrl.config.schema import PLACED_DEFAULTS, Config
+from hybridrl.config.schema import Config
 
 
 def describe_keys(schema: type[Config]) -> str:
-    defaults = values_of(schema()) | PLACED_DEFAULTS
+    defaults = values_of(schema()) | schema.defaults
     lines = []
     keys = sorted(keys_of(schema).items(), key=lambda item: item[0].rpartition(".")[0])
     for _, entries in itertools.groupby(keys, key=lambda item: item[0].rpartition(".")[0]):

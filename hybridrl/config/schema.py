@@ -1,7 +1,8 @@
 """The tree of config sections."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from hybridrl.algorithms import ActorLossConfig, AlgoConfig, CriticLossConfig, estimator_inputs
 from hybridrl.config.asynchronous import AsynchronyConfig
@@ -21,6 +22,7 @@ from hybridrl.config.model import (
 )
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.config.tracking import TrackingConfig
+from hybridrl.config.verl_keys import Fate
 from hybridrl.config.warmup import WarmupConfig
 from hybridrl.options import Section, option, section
 from hybridrl.reward.config import CustomRewardConfig, RewardConfig
@@ -153,38 +155,9 @@ class TrainerConfig(CheckpointsConfig, AsynchronyConfig, TrackingConfig):
     dry_run: bool = option(False, "Print the plan and stop.")
 
 
-@dataclass
-class Config(Section):
-    """A recipe subclasses this to add sections of its own."""
-
-    data: DataConfig = section(DataConfig)
-    actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
-    critic: CriticConfig = section(CriticConfig)
-    reward: RewardsConfig = section(RewardsConfig)
-    algorithm: AlgoConfig = section(AlgoConfig)
-    trainer: TrainerConfig = section(TrainerConfig)
-    buffer: BufferConfig = section(BufferConfig)
-    warmup: WarmupConfig = section(WarmupConfig)
-
-    # What the loader has to tell the user: ignored keys, and presets that it applied.
-    notices: list[str] = field(default_factory=list, compare=False)
-
-    @property
-    def custom_reward_function(self) -> CustomRewardConfig:
-        return self.reward.custom_reward_function
-
-    @property
-    def reward_model(self) -> RewardModelConfig:
-        return self.reward.reward_model
-
-    @property
-    def uses_critic(self) -> bool:
-        return "values" in estimator_inputs(self.algorithm) if self.critic.enable is None else self.critic.enable
-
-
 _ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 
-# Defaults that differ by where a shared section stands. They lie under every preset and override.
+# Defaults that differ by where a shared section stands.
 PLACED_DEFAULTS: dict[str, Any] = {
     "critic.optim.lr": 1e-5,
     **{f"critic.model.{key}": f"${{{_MODEL}.{key}}}" for key in ("path", "trust_remote_code", "compute_dtype")},
@@ -211,3 +184,50 @@ PLACED_DEFAULTS: dict[str, Any] = {
     **{f"{_ACTOR}.clip_ratio_{side}": f"${{{_ACTOR}.clip_ratio}}" for side in ("low", "high")},
     "reward.reward_model.model.compute_dtype": f"${{{_MODEL}.compute_dtype}}",
 }
+
+
+@dataclass
+class Config(Section):
+    """A recipe or another trainer subclasses this to add sections of its own."""
+
+    # Fates of keys that the schema lacks, tried before those in `verl_keys`.
+    fates: ClassVar[dict[str, Fate]] = {}
+    # Values that lie under every preset and override.
+    defaults: ClassVar[dict[str, Any]] = PLACED_DEFAULTS
+    # The preset that applies while `data.train_files` is not set; with None, that key is required.
+    quick_start: ClassVar[Path | None] = Path(__file__).with_name("quick_start.yaml")
+    # What `--config-name` sets when it names one of verl's own files.
+    verl_configs: ClassVar[dict[str, dict[str, Any]]] = {
+        "ppo_trainer": {},
+        "ppo_megatron_trainer": {f"{_ACTOR}.strategy": "megatron"},
+    }
+
+    data: DataConfig = section(DataConfig)
+    actor_rollout_ref: ActorRolloutRefConfig = section(ActorRolloutRefConfig)
+    critic: CriticConfig = section(CriticConfig)
+    reward: RewardsConfig = section(RewardsConfig)
+    algorithm: AlgoConfig = section(AlgoConfig)
+    trainer: TrainerConfig = section(TrainerConfig)
+    buffer: BufferConfig = section(BufferConfig)
+    warmup: WarmupConfig = section(WarmupConfig)
+
+    # What the loader has to tell the user: ignored keys, and presets that it applied.
+    notices: list[str] = field(default_factory=list, compare=False)
+
+    def check(self) -> None:
+        """Raise `ConfigError` for settings that cannot work together. These are the checks of an RL run."""
+        from hybridrl.config.checks import check  # It reads this module.
+
+        check(self)
+
+    @property
+    def custom_reward_function(self) -> CustomRewardConfig:
+        return self.reward.custom_reward_function
+
+    @property
+    def reward_model(self) -> RewardModelConfig:
+        return self.reward.reward_model
+
+    @property
+    def uses_critic(self) -> bool:
+        return "values" in estimator_inputs(self.algorithm) if self.critic.enable is None else self.critic.enable

@@ -26,10 +26,12 @@ class Refused:
     harmless: Callable[[Any], bool] = lambda value: value is None  # Values that ask for what happens anyway.
 
 
+Fate = Renamed | Ignored | Refused
+
 _ARR = "actor_rollout_ref"
 
 # Patterns match whole keys, and the first that matches decides.
-FATES: dict[str, Renamed | Ignored | Refused] = {
+FATES: dict[str, Fate] = {
     r"custom_reward_function\.(.+)": Renamed(r"reward.custom_reward_function.\1"),
     r"(?:reward|reward_model)\.reward_kwargs\.overlong_buffer_cfg\.log": Ignored("the penalty is always logged"),
     r"(?:reward|reward_model)\.reward_kwargs\.overlong_buffer_cfg\.(.+)": Renamed(r"algorithm.overlong_buffer.\1"),
@@ -105,15 +107,17 @@ VALUES = {f"{_ARR}.rollout.name": {"hf": "native"}, "reward.reward_manager.name"
 }
 
 
-def translate(name: str, value: Any, known: Callable[[str], bool], notices: list[str]) -> tuple[str, Any] | None:
+def translate(
+    name: str, value: Any, known: Callable[[str], bool], notices: list[str], own: dict[str, Fate]
+) -> tuple[str, Any] | None:
     """The key and value under our spelling, or None if the key is to be left out."""
     if known(name):
         return name, VALUES.get(name, {}).get(str(value).lower(), value)
-    for pattern, fate in FATES.items():
+    for pattern, fate in (*own.items(), *FATES.items()):
         if not (match := re.fullmatch(pattern, name)):
             continue
         if isinstance(fate, Renamed):
-            return translate(match.expand(fate.to), value, known, notices)
+            return translate(match.expand(fate.to), value, known, notices, own)
         if isinstance(fate, Ignored):
             notices.append(f"{name} is ignored: {fate.reason}.")
         elif not fate.harmless(value):

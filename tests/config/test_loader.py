@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,7 @@ from hybridrl.config import Config, ConfigError, Section, load_config, option, s
 from hybridrl.config.fields import keys_of
 from hybridrl.config.loader import to_yaml
 from hybridrl.config.plan import describe_plan
+from hybridrl.config.verl_keys import Renamed
 
 REAL = ["data.train_files=train.parquet", "actor_rollout_ref.model.path=some/model"]
 
@@ -135,6 +137,27 @@ def test_a_recipe_adds_a_typed_section_and_keys_for_the_quick_start(tmp_path, en
     assert load_config(["own.beta=7"], files=[file], schema=RecipeConfig).own.beta == 7
     with pytest.raises(ConfigError, match=r"Unknown key own\.beta"):
         load_config([], files=[file])
+
+
+def test_another_trainer_brings_its_own_spellings_defaults_and_checks():
+    @dataclass
+    class Other(Config):
+        fates: ClassVar = {r"optim\.(.+)": Renamed(r"actor_rollout_ref.actor.optim.\1")}
+        defaults: ClassVar = Config.defaults | {"data.train_batch_size": 2}
+        verl_configs: ClassVar = {"other": {"optim.lr": 3}}
+        quick_start = None
+
+        def check(self):
+            if self.trainer.val_only:
+                raise ConfigError("Not here.")
+
+    config = load_config([*REAL, "--config-name=other", "optim.warmup_style=cosine"], schema=Other)
+    optim = config.actor_rollout_ref.actor.optim
+    assert (config.data.train_batch_size, optim.lr, optim.lr_scheduler_type) == (2, 3, "cosine")
+    with pytest.raises(ConfigError, match="Not here"):
+        load_config([*REAL, "trainer.val_only=true"], schema=Other)
+    with pytest.raises(ConfigError, match=r"Set data\.train_files"):
+        load_config([], schema=Other)
 
 
 def test_an_external_module_registers_before_names_are_checked(tmp_path, monkeypatch):
