@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hybridrl.errors import ConfigError
 from hybridrl.options import Section, option
 
 
@@ -10,6 +11,7 @@ from hybridrl.options import Section, option
 class DataConfig(Section):
     train_files: list[str] = option([], "Training prompts: parquet or JSON Lines files. Unset, the quick start runs.")
     val_files: list[str] = option([], "Validation prompts, in the same formats. Unset, nothing is validated.")
+    val_sets: dict[str, Any] = option({}, "More validation prompts: a file or a list for each name in the metrics.")
     train_max_samples: int = option(-1, "Use at most this many training rows; -1 uses all.", at_least=-1)
     val_max_samples: int = option(-1, "Use at most this many validation rows; -1 uses all.", at_least=-1)
     prompt_key: str = option("prompt", "The column that holds the prompt.")
@@ -31,3 +33,14 @@ class DataConfig(Section):
     )
     apply_chat_template_kwargs: dict[str, Any] = option({}, "Arguments of the chat template: `enable_thinking`, say.")
     mm_processor_kwargs: dict[str, Any] = option({}, "Settings of the model's image processor: `max_pixels`, say.")
+
+    @property
+    def validation(self) -> dict[str | None, list[str]]:
+        """The files of each validation set. `val_files` have no name: their rows go by their data source."""
+        sets: dict[str | None, list[str]] = {None: self.val_files} if self.val_files else {}
+        for name, files in self.val_sets.items():
+            sets[name] = files if isinstance(files, list) else [files]
+            if not sets[name] or not all(isinstance(file, str) for file in sets[name]):
+                problem = "takes a file or a list of files, and its name may hold no dot"
+                raise ConfigError(f"data.val_sets.{name} {problem}, not {files!r}.")
+        return sets

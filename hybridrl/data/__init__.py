@@ -3,7 +3,7 @@
 from hybridrl.data.dataset import PromptDataset, Task
 from hybridrl.data.errors import DataError
 from hybridrl.data.masks import history_loss_mask, token_loss_mask
-from hybridrl.data.readers import BUILTIN_DATASETS, check_files
+from hybridrl.data.readers import BUILTIN_DATASETS, check_files, read_records
 from hybridrl.data.sampler import PromptSampler
 from hybridrl.data.tokenizer import load_tokenizer, stop_token_ids
 
@@ -16,6 +16,7 @@ __all__ = [
     "check_files",
     "history_loss_mask",
     "load_tokenizer",
+    "read_records",
     "stop_token_ids",
     "token_loss_mask",
 ]

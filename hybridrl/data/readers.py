@@ -1,6 +1,7 @@
 """Data files as streams of numbered rows. A format is one function and one entry in `_READERS`."""
 
 import json
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -118,3 +119,19 @@ def read_rows(file: str) -> Rows:
         raise DataError(f"{file} cannot be read: {first_line(error)}") from error
     if not number:
         raise DataError(f"{file} has no rows.")
+
+
+def read_records(files: Iterable[str], key: str, split: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The one way to read users' data: each raw record of every kind of source, in order, with its origin.
+
+    The origin names the file and the row, for `errors.column_error`. `key` is the setting that gave `files`. `split`,
+    `train` or `val`, picks from a folder or a data set that has several. Values are as stored: nulls are kept, and
+    every cell of a CSV file is text.
+    """
+    check_files(files := list(files), key)
+    for file in files:
+        for number, record in read_rows(file):
+            if not isinstance(record, dict):
+                problem = f"a row must be an object with named columns, got {reprlib.repr(record)}."
+                raise DataError(f"{locate(file, number)}: {problem}")
+            yield locate(file, number), record

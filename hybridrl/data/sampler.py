@@ -36,6 +36,9 @@ class PromptSampler:
         self._position += self._batch_size
         return self._epoch, self._order[start : self._position].tolist()
 
+    def observe(self, positions: list[int], scores: list[list[float]]) -> None:
+        """Hear the scores of each drawn prompt's episodes, perhaps a few batches late. Only a curriculum cares."""
+
     def _ordering(self) -> dict[str, Any]:
         return {"size": self._size, "shuffle": self._shuffle, "seed": self._seed if self._shuffle else None}
 
