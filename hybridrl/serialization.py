@@ -1,15 +1,17 @@
 """Nested values on disk as one safetensors file: arrays as tensors, the rest as JSON. Reading runs no code."""
 
 import base64
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from hybridrl.errors import HybridRLError
 
@@ -22,29 +24,58 @@ class FormatError(HybridRLError):
 
 def save(value: Any, path: str | os.PathLike[str], *, kind: str, version: int) -> None:
     """Write atomically: `path` is either its old self or whole."""
-    tensors: dict[str, torch.Tensor] = {}
-    tree = json.dumps(_encode(value, tensors, kind, 0)).encode()
-    tensors["tree"] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
+    tensors = _to_tensors(value, kind)
     partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
     try:
-        save_file(tensors, partial, metadata={"kind": kind, "version": str(version)})
+        safetensors.torch.save_file(tensors, partial, metadata={"kind": kind, "version": str(version)})
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def load(path: str | os.PathLike[str], *, kind: str, version: int) -> Any:
+    with _reading(path, kind), safe_open(os.fspath(path), framework="pt") as file:
+        _check_header(file.metadata() or {}, path, kind, version)
+        return _from_tensors({name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
+
+
+def dumps(value: Any, *, kind: str, version: int) -> bytes:
+    """What `save` would write."""
+    return safetensors.torch.save(_to_tensors(value, kind), metadata={"kind": kind, "version": str(version)})
+
+
+def loads(data: bytes, source: str, *, kind: str, version: int) -> Any:
+    """`source` names the data in errors."""
+    with _reading(source, kind):
+        tensors = safetensors.torch.load(data)
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])  # The library gives it only for files.
+        _check_header(header.get("__metadata__") or {}, source, kind, version)
+        return _from_tensors(tensors)
+
+
+@contextlib.contextmanager
+def _reading(source: Any, kind: str) -> Iterator[None]:
     try:
-        with safe_open(os.fspath(path), framework="pt") as file:
-            header = file.metadata() or {}
-            if header.get("kind") != kind:
-                raise FormatError(f"{path} is not a saved {kind}.")
-            if int(header["version"]) > version:
-                raise FormatError(f"{path} has format {header['version']}; this release reads {version}. Upgrade.")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return _decode(json.loads(tensors["tree"].numpy().tobytes()), tensors)
+        yield
     except (SafetensorError, KeyError, ValueError, TypeError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged or is not a saved {kind}; pickles are never read ({error}).") from None
+        raise FormatError(f"{source} is damaged or is not a saved {kind}; pickles are never read ({error}).") from None
+
+
+def _check_header(header: dict[str, str], source: Any, kind: str, version: int) -> None:
+    if header.get("kind") != kind:
+        raise FormatError(f"{source} is not a saved {kind}.")
+    if int(header["version"]) > version:
+        raise FormatError(f"{source} has format {header['version']}; this release reads {version}. Upgrade.")
+
+
+def _to_tensors(value: Any, kind: str) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    tree = json.dumps(_encode(value, tensors, kind, 0)).encode()
+    return tensors | {"tree": torch.frombuffer(bytearray(tree), dtype=torch.uint8)}
+
+
+def _from_tensors(tensors: dict[str, torch.Tensor]) -> Any:
+    return _decode(json.loads(tensors["tree"].numpy().tobytes()), tensors)
 
 
 def _encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int) -> Any:
