@@ -40,9 +40,9 @@ def check(config: Config) -> None:
         config.notices.append("Only the reward model scores. To add the reward functions, set reward.rule_weight.")
     if roles.actor.router_replay.mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
         raise ConfigError("router_replay.mode=R2 replays the old-log-prob pass, which bypass_mode leaves out. Use R3.")
-    if trainer.val_only and not config.data.val_files:
+    if trainer.val_only and not config.data.validation:
         raise ConfigError("trainer.val_only needs data.val_files.")
-    trainer.check(validates=bool(config.data.val_files))
+    trainer.check(validates=bool(config.data.validation))
     roles.actor.checkpoint.check("actor_rollout_ref.actor.checkpoint")
     config.critic.checkpoint.check("critic.checkpoint")
     if "://" in trainer.default_local_dir:
