@@ -43,7 +43,8 @@ def means(records: Iterable[Mapping[str, float]]) -> Metrics:
     values = defaultdict(list)
     for record in records:
         for name, value in record.items():
-            values[name].append(value)
+            if not isinstance(value, str):  # A score's `pred`.
+                values[name].append(value)
     return {name: float(np.mean(found)) for name, found in values.items()}
 
 
@@ -118,17 +119,3 @@ def batch_metrics(batch: DataProto) -> Metrics:
         unexplained = _over_tokens(mask, held["returns"], less=held["values"]).variance
         metrics["critic/vf_explained_var"] = 1 - unexplained / (series["critic/returns"].variance + 1e-5)
     return metrics | {f"reward/{name}/mean": value for name, value in means(batch["reward_parts"][lasts]).items()}
-
-
-def validation_metrics(scored: Iterable[tuple[str, float, Mapping[str, float]]], n: int) -> Metrics:
-    """From each response's data source, score and further parts."""
-    scores, others = defaultdict(list), []
-    for source, score, parts in scored:
-        scores[source].append(score)
-        others.append({f"val-aux/{source}/{name}/mean@{n}": value for name, value in parts.items()})
-    metrics = means(others)
-    for source, found in scores.items():
-        metrics[f"val-core/{source}/reward/mean@{n}"] = float(np.mean(found))
-        # Over prompts, not responses: the responses to one prompt are not independent.
-        metrics[f"val-aux/{source}/reward/stderr@{n}"] = float(np.std(found) / np.sqrt(max(1, len(found) / n - 1)))
-    return metrics

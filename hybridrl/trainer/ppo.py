@@ -12,17 +12,16 @@ from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import ROUTING
-from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.base import Trainer
-from hybridrl.trainer.checkpoints.inputs import data_identity, named_roles
-from hybridrl.trainer.collector import VALIDATION_STREAM, Collector
+from hybridrl.trainer.checkpoints.inputs import named_roles
+from hybridrl.trainer.collector import Collector
 from hybridrl.trainer.console import say
 from hybridrl.trainer.dry_run import dry_run
-from hybridrl.trainer.metrics import Metrics, Recorder, batch_metrics, validation_metrics
+from hybridrl.trainer.metrics import Metrics, batch_metrics
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
@@ -30,6 +29,7 @@ from hybridrl.trainer.replicas import Replicas
 from hybridrl.trainer.schedule import Schedule
 from hybridrl.trainer.source import ExperienceSource, SyncSource
 from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
+from hybridrl.trainer.validation import validate
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
 from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
@@ -131,27 +131,7 @@ class PPOTrainer(Trainer):
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
     def validate(self) -> Metrics:
-        assert self.prompts.val is not None
-        options, dataset = self.config.actor_rollout_ref.rollout.val_kwargs, self.prompts.val
-        sampling = self.collector.sampling(options.temperature * options.do_sample, options.top_k, options.top_p)
-        size, recorder = self.config.data.val_batch_size or len(dataset), Recorder()
-        scored: list[tuple[str, float, Metrics]] = []
-        for start in range(0, len(dataset), size):
-            tasks = [dataset[i] for i in range(start, min(start + size, len(dataset)))]
-            batch = self.collector.collect(tasks, [sampling] * options.n, VALIDATION_STREAM, recorder)
-            if not len(batch):
-                continue
-            batch = self.annotate_validation(batch)
-            lasts = (episodes := Episodes(batch)).last_rows
-            scores = episodes.totals("token_level_scores")[lasts].tolist()
-            scored += zip(batch["data_source"][lasts], scores, batch["reward_parts"][lasts], strict=True)
-            self.console.samples(batch, 0 if start else self.config.trainer.log_val_generations)
-        if not scored:
-            raise HybridRLError("Every episode of the validation failed.")
-        failed = sum(count for name, count in recorder.take().items() if name.endswith("/failed"))
-        metrics = validation_metrics(scored, options.n) | {"val-aux/failed": failed}
-        self.console.validation(self.global_step, metrics)
-        return metrics
+        return validate(self)
 
     def annotate_validation(self, batch: DataProto) -> DataProto:
         """A recipe can add measures of its own to each row's `reward_parts` here."""
@@ -167,11 +147,11 @@ class PPOTrainer(Trainer):
         config, manager = self.config, self.config.reward.reward_manager
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         self.agents = Agents(config, self.tokenizer, stack)
-        self.prompts = prompts = Prompts(config, self.tokenizer, plan=self.agents.plan)
+        self.prompts = prompts = Prompts(config, self.tokenizer, self.checkpoints.saved("data"), plan=self.agents.plan)
         by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
-        self.checkpoints.expect("data", ", ".join(config.data.train_files), data_identity(prompts.train))
+        self.checkpoints.expect("data", prompts.source, prompts.identity())
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         self._rules = None

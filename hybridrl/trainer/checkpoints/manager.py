@@ -48,6 +48,12 @@ class Checkpoints:
         self.last: Path | None = None  # The checkpoint that was last begun or loaded,
         self.last_step = 0  # and its step.
 
+    def saved(self, name: str) -> dict[str, Any] | None:
+        """The identity that the run to go on from recorded for an input, unless that input may differ."""
+        if not self._origin or name in self._options.resume_despite:
+            return None
+        return self._origin.manifest.get("inputs", {}).get(name, {}).get("identity")
+
     def expect(self, name: str, source: str, identity: Mapping[str, Any], learns: bool = False) -> None:
         """Record what the run reads, such as its `data`, and refuse to go on from a run that read something else."""
         self._inputs[name] = {"source": source, "identity": dict(identity), "learns": learns}
