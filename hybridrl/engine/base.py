@@ -95,6 +95,10 @@ class Engine(ABC):
         """For the passes that follow. An engine does not read a batch's `temperature` column itself."""
         raise NotImplementedError(f"{type(self).__name__} has one temperature.")
 
+    def reset_optimizer(self) -> None:
+        """Forget what the optimizer has gathered from earlier gradients."""
+        raise NotImplementedError(f"{type(self).__name__} cannot reset its optimizer.")
+
     def adapter_config(self) -> dict[str, Any] | None:
         """What PEFT's `adapter_config.json` holds; None without LoRA."""
         return None

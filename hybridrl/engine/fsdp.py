@@ -208,6 +208,10 @@ class FSDPEngine(Engine):
         self.zero_grad()
         return norm
 
+    def reset_optimizer(self) -> None:
+        assert self.optim is not None, "This engine only infers."
+        self.optimizer = build_optimizer(self._trainable(), self.optim)
+
     def zero_grad(self) -> None:
         self.module.zero_grad(set_to_none=True)
 

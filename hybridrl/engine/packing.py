@@ -27,6 +27,7 @@ class Row:
     scored: np.ndarray  # The positions in the response that need an output.
     routes: np.ndarray | None = None  # The experts to replay at its first tokens.
     images: tuple[Placed, ...] = ()
+    bond: int | None = None  # Rows with the same go in one micro-batch, since the loss reads them together.
 
     @property
     def inputs(self) -> np.ndarray:
@@ -66,12 +67,14 @@ def read_rows(batch: DataProto) -> list[Row]:
     routes = batch[ROUTING] if ROUTING in batch else [None] * len(starts)
     if any(each is not None and np.ndim(each) != 3 for each in routes):
         raise ValueError(f"Each row of {ROUTING} must be an array of shape (tokens, layers, experts per token).")
+    bonds = batch["bond"].tolist() if "bond" in batch else [None] * len(starts)
     return [
         Row(
             np.concatenate([prompts[i, start:], responses[i, : end - width]]),
             width - start,
             scored[i].nonzero()[0],
             routes[i],
+            bond=bonds[i],
         )
         for i, (start, end) in enumerate(zip(starts, ends, strict=True))
     ]
@@ -126,6 +129,8 @@ def plan_micro_batches(rows: Sequence[Row], limit: MicroBatching, *, packed: boo
     """Row numbers for each micro-batch. A sequence longer than the token budget goes alone."""
     inputs = [row.keys if packed and share else row.inputs for row in rows]
     order, shared = _tree_order(inputs, packed and share)
+    if rows and rows[0].bond is not None:
+        return _plan_bonded(rows, inputs, order, limit, packed, share)
     if limit.rows is not None:
         return [order[start : start + limit.rows] for start in range(0, len(order), limit.rows)]
     fresh = [len(inputs[i]) - common for i, common in zip(order, shared, strict=True)]
@@ -148,4 +153,24 @@ def plan_micro_batches(rows: Sequence[Row], limit: MicroBatching, *, packed: boo
             used, longest = shared[k], len(inputs[i])
         plan[-1].append(i)
         used += fresh[k]
+    return plan
+
+
+def _plan_bonded(
+    rows: Sequence[Row], inputs: list[np.ndarray], order: list[int], limit: MicroBatching, packed: bool, share: bool
+) -> list[list[int]]:
+    """Bonded rows that are over the limit by themselves go alone."""
+    units: dict[int | None, list[int]] = {}
+    for i in order:
+        units.setdefault(rows[i].bond, []).append(i)
+    plan: list[list[int]] = []
+    used = longest = 0
+    for unit in units.values():
+        own = [inputs[i] for i in unit]
+        tokens, length = sum(map(len, own)) - sum(_tree_order(own, share)[1]), max(map(len, own))
+        used, longest, count = used + tokens, max(longest, length), len(unit) + (len(plan[-1]) if plan else 0)
+        if not plan or (count > limit.rows if limit.rows else (used if packed else count * longest) > limit.tokens):
+            plan.append([])
+            used, longest = tokens, length
+        plan[-1] += unit
     return plan

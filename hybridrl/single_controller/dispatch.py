@@ -69,7 +69,10 @@ def data_parallel(world_size: int, call: Call) -> Scatter:
     if len({len(batch) for batch in batches}) != 1:
         raise ValueError("A data-parallel call takes one or more DataProto arguments of the same length.")
     first = batches[0]
-    shards = balance(_row_costs(first), first["uid"] if "uid" in first else np.arange(len(first)), world_size)
+    if "bond" in first:  # Rows with the same number there are never parted.
+        shards = balance(_row_costs(first), first["bond"].numpy(), world_size, may_split=False)
+    else:
+        shards = balance(_row_costs(first), first["uid"] if "uid" in first else np.arange(len(first)), world_size)
 
     def shard(value: Any, rank: int) -> Any:
         return value.select_idxs(shards[rank]) if isinstance(value, DataProto) else value
@@ -96,7 +99,7 @@ def _row_costs(batch: DataProto) -> np.ndarray:
     return mask.lengths if isinstance(mask, Ragged) else batch["attention_mask"].cpu().numpy().sum(axis=1)
 
 
-def balance(costs: np.ndarray, groups: np.ndarray, parts: int) -> list[np.ndarray]:
+def balance(costs: np.ndarray, groups: np.ndarray, parts: int, may_split: bool = True) -> list[np.ndarray]:
     """Rows for each of `parts` ranks, of about equal cost, with the rows of a group together where that allows."""
     members: dict[Any, list[int]] = {}
     for row, group in enumerate(groups):
@@ -111,7 +114,7 @@ def balance(costs: np.ndarray, groups: np.ndarray, parts: int) -> list[np.ndarra
             heapq.heapreplace(bins, (load + unit[0], rank, held))
         overloaded = ([unit for unit in held if len(unit[1]) > 1] for load, _, held in bins if load > limit)
         to_split = [splittable[0] for splittable in overloaded if splittable]
-        if not to_split:
+        if not (may_split and to_split):
             by_rank = sorted(bins, key=lambda entry: entry[1])
             return [np.array(sorted(row for _, rows in held for row in rows), dtype=np.int64) for *_, held in by_rank]
         for unit in to_split:

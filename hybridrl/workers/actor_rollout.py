@@ -121,6 +121,8 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
 
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
         """A step's first mini-batch carries the rollout's log-probs and versions, which must be this policy's."""
+        if batch.meta_info.get("supervised"):
+            return self._imitate(batch, loss, lr)
         self.onload(optimizer=True)
         first = batch.meta_info.get("first_update", False)
         metrics: dict[str, Any]
@@ -135,6 +137,20 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
             self.engine.zero_grad()
             return metrics | {"verdict": verdict}
         return metrics | {"grad_norm": self.engine.optimizer_step(lr)}
+
+    def _imitate(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
+        """A step of the warm-up, whose examples were drawn at no temperature."""
+        self.version += 1
+        self.engine.set_temperature(1.0)
+        metrics = super().update(batch, loss, lr)
+        self.engine.set_temperature(self.config.actor_rollout_ref.rollout.temperature)
+        return metrics
+
+    @register(Dispatch.ONE_TO_ALL)
+    def reset_optimizer(self) -> None:
+        self.onload(optimizer=True)
+        self.engine.reset_optimizer()
+        self.offload()
 
     def _compare_with_rollout(self, batch: DataProto, seen: dict[str, torch.Tensor]) -> dict[str, float]:
         mask = batch["response_mask"].bool()

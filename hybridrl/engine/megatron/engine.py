@@ -201,6 +201,11 @@ class MegatronEngine(Engine):
         self.offload.fetch("model", "optimizer")
         return self.optimizer.step(lr)
 
+    def reset_optimizer(self) -> None:
+        assert self.optimizer is not None, "This engine only infers."
+        self.offload.fetch("optimizer")
+        self.optimizer.inner.state.clear()
+
     def zero_grad(self) -> None:
         if self.optimizer:
             self.optimizer.zero_grad()
