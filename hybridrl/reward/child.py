@@ -29,12 +29,16 @@ def main(descriptor: int) -> None:
         except Exception as error:
             driver.send((FAILED, None, str(error) if isinstance(error, RewardError) else describe(error)))
             return
-        driver.send((READY, None, scorer.is_async))
+        driver.send((READY, None, (scorer.any_async, scorer.all_async)))
         # One loop for the life of the process, since a scorer's HTTP client is tied to the loop that first used it.
         with asyncio.Runner() as runner:
+            slots, tasks = asyncio.Semaphore(MAX_CONCURRENT_CALLS), set()
             while True:
-                if waiting := _call_all(scorer, driver.recv(), driver):
-                    runner.run(_await_all(waiting, timeout, driver))
+                for number, call in _call_all(scorer, driver.recv(), driver).items():
+                    tasks.add(task := runner.get_loop().create_task(_finish(number, call, slots, timeout, driver)))
+                    task.add_done_callback(tasks.discard)
+                if tasks:
+                    runner.run(_until_readable(driver))
 
 
 def _report(driver: Connection, number: int, score: Score) -> None:
@@ -58,19 +62,24 @@ def _call_all(scorer: Scorer, requests: list[tuple[int, bytes]], driver: Connect
     return waiting
 
 
-async def _await_all(waiting: dict[int, Awaitable[Any]], timeout: float, driver: Connection) -> None:
-    slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
+async def _until_readable(driver: Connection) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(driver.fileno(), readable.set)
+    await readable.wait()
+    loop.remove_reader(driver.fileno())
 
-    async def finish(number: int, call: Awaitable[Any]) -> None:
-        async with slots:
-            try:
-                async with asyncio.timeout(timeout) as limit:
-                    score = to_score(await call)
-            except BaseException as error:
-                score = Score(None, error=describe(error))
+
+async def _finish(
+    number: int, call: Awaitable[Any], slots: asyncio.Semaphore, timeout: float, driver: Connection
+) -> None:
+    async with slots:
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                score = to_score(await call)
+        except BaseException as error:
+            score = Score(None, error=describe(error))
+    with contextlib.suppress(ConnectionError):  # The driver has left, and this process is about to.
         if limit.expired():
             driver.send((TIMED_OUT, number, None))
         else:
             _report(driver, number, score)
-
-    await asyncio.gather(*(finish(number, call) for number, call in waiting.items()))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ _FIELD = re.compile(r"\{(prompt|response|conversation|ground_truth|max_score)\}"
 
 
 @register_reward_manager("judge")
-class JudgeRewardManager(RewardManager):
+class JudgeRewardManager(RewardManager, thread_safe=True):
     """Asks for a verdict on each response. The score is the verdict over `max_score`."""
 
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:
@@ -36,6 +37,20 @@ class JudgeRewardManager(RewardManager):
         if self._pattern.groups != 1:
             raise ConfigError("reward.judge.pattern needs one group in parentheses, around the number.")
         self._client = ChatClient(judge)
+        # One loop serves every calling thread, so that `max_concurrent` holds over them all.
+        self._room, self._closing = asyncio.Semaphore(judge.max_concurrent), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="judge", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # On leaving, it cancels what is under way.
+            runner.run(self._closing.wait())
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
 
     def use_auxiliary(self, models: Mapping[str, ChatClient]) -> None:
         if name := self._judge.auxiliary:
@@ -47,7 +62,12 @@ class JudgeRewardManager(RewardManager):
 
     def __call__(self, batch: "DataProto") -> Rewards:
         questions = [self._question(batch, row) for row in range(len(batch))]
-        verdicts = asyncio.run(self._ask_all(dict(zip(questions, batch["origin"], strict=True))))
+        origins = dict(zip(questions, batch["origin"], strict=True))
+        asking = asyncio.run_coroutine_threadsafe(self._ask_all(origins), self._loop)
+        try:
+            verdicts = asking.result()
+        finally:
+            asking.cancel()
         return Rewards([verdicts[question] for question in questions])
 
     def _question(self, batch: "DataProto", row: int) -> str:
@@ -66,11 +86,10 @@ class JudgeRewardManager(RewardManager):
 
     async def _ask_all(self, origins: dict[str, str]) -> dict[str, float]:
         """Equal responses are judged once."""
-        room = asyncio.Semaphore(self._judge.max_concurrent)
 
         async def verdict(question: str) -> float:
             try:
-                async with room:
+                async with self._room:
                     return self._read(await self._client.chat([{"role": "user", "content": question}], whole=True))
             except ChatError as error:
                 if self.config.on_failure == "skip":
@@ -80,7 +99,12 @@ class JudgeRewardManager(RewardManager):
                     "To leave such samples out and go on, set reward.on_failure=skip."
                 ) from None
 
-        return dict(zip(origins, await asyncio.gather(*map(verdict, origins)), strict=True))
+        tasks = [asyncio.create_task(verdict(question)) for question in origins]
+        try:
+            return dict(zip(origins, await asyncio.gather(*tasks), strict=True))
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def _read(self, reply: str) -> float:
         try:

@@ -45,7 +45,8 @@ class Scorer:
                 function_for(source)
         functions = {spec.name: custom} if custom else {source: function_for(source) for source in spec.sources}
         _check_signatures(functions, spec.kwargs)
-        self.is_async = any(inspect.iscoroutinefunction(function) for function in functions.values())
+        are_async = [inspect.iscoroutinefunction(function) for function in functions.values()]
+        self.any_async, self.all_async = any(are_async), set(are_async) == {True}
         self._function = custom or default_compute_score
         self._kwargs = spec.kwargs
         self._names = accepted(self._function, [*ARGUMENTS, *spec.kwargs])

@@ -1,6 +1,8 @@
 """Reward managers: from a generated batch to its rule-based scores."""
 
+import functools
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +24,23 @@ class Rewards(NamedTuple):
 
 
 class RewardManager:
-    """Subclass this and register the class, to score whole batches or to give rewards per token."""
+    """Subclass this and register the class, to score whole batches or to give rewards per token.
+
+    A run may call it from several threads. They take turns, unless the class that defines `__call__` is declared with
+    `thread_safe=True`.
+    """
+
+    def __init_subclass__(cls, thread_safe: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if thread_safe or not (call := vars(cls).get("__call__")):
+            return
+
+        @functools.wraps(call)
+        def in_turn(self: RewardManager, *args: Any, **kwargs: Any) -> Rewards:
+            with _turn_of(self):
+                return call(self, *args, **kwargs)
+
+        cls.__call__ = in_turn  # type: ignore[method-assign]
 
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:
         self.config = config
@@ -40,12 +58,16 @@ class RewardManager:
         """Free what the manager holds."""
 
 
+def _turn_of(manager: RewardManager) -> "threading.RLock":
+    return vars(manager).setdefault("_turn", threading.RLock())  # Made late: a subclass need not call our `__init__`.
+
+
 REWARD_MANAGERS: Registry[type[RewardManager]] = Registry("reward manager")
 register_reward_manager = REWARD_MANAGERS.register
 
 
 @register_reward_manager("naive")
-class FunctionRewardManager(RewardManager):
+class FunctionRewardManager(RewardManager, thread_safe=True):
     """Calls the reward function on each response, in a pool of processes."""
 
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:

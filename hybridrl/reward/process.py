@@ -6,9 +6,13 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
+import queue
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import weakref
 from multiprocessing.connection import Connection
 from typing import Any
@@ -53,10 +57,27 @@ class ScoringProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=self._guard.pid,
             )
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._sender = threading.Thread(target=self._send_all, name="reward sender", daemon=True)
+        self._sender.start()
 
     def send(self, message: Any) -> None:
+        """It never waits, since the process may be stuck, or itself waiting for the driver to read."""
+        self._outbox.put(pickle.dumps(message))
+
+    def _send_all(self) -> None:
         with contextlib.suppress(ConnectionError):  # Its death is noticed, and reported, when its answer is awaited.
-            self.connection.send(message)
+            for message in iter(self._outbox.get, None):
+                self.connection.send_bytes(message)
+
+    def hang_up(self) -> None:
+        if self.connection.closed:
+            return
+        with socket.socket(fileno=os.dup(self.connection.fileno())) as line, contextlib.suppress(OSError):
+            line.shutdown(socket.SHUT_RDWR)  # Unlike closing, this frees a sender that is waiting.
+        self._outbox.put(None)
+        self._sender.join()
+        self.connection.close()
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -68,7 +89,7 @@ class ScoringProcess:
 
     def stop(self, grace: float = 0.0) -> None:
         """End the whole group. In `grace` seconds an idle process exits by itself, and runs its exit handlers."""
-        self.connection.close()
+        self.hang_up()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace)
