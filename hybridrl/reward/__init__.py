@@ -1,4 +1,4 @@
-"""Scoring responses. Scoring processes import this package, so it must not import torch, transformers or the config."""
+"""Scoring responses. Scoring processes import this package, so it must not import torch, transformers or Hydra."""
 
 from hybridrl.reward import judge as _judge  # noqa: F401  It registers its manager.
 from hybridrl.reward.functions import REWARD_FUNCTIONS, default_compute_score, register_reward_function

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hybridrl.reward.config import ChatServerConfig
 
 _PASSING = {408, 409, 425, 429}  # Besides 500 and above.
-_LONGEST_WAIT, _LARGEST_ANSWER = 60.0, 8 << 20
+_LONGEST_WAIT, LARGEST_ANSWER = 60.0, 8 << 20
 
 
 class ChatError(HybridRLError):
@@ -98,6 +98,6 @@ class ChatClient:
 async def read_text(answer: Any) -> str:
     """An HTTP answer's body, up to 8 MiB."""
     body = bytearray()
-    while len(body) < _LARGEST_ANSWER and (part := await answer.content.read(1 << 16)):
+    while len(body) < LARGEST_ANSWER and (part := await answer.content.read(1 << 16)):
         body += part
     return body.decode(errors="replace")

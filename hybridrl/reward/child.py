@@ -32,7 +32,9 @@ def main(descriptor: int) -> None:
         driver.send((READY, None, (scorer.any_async, scorer.all_async)))
         # One loop for the life of the process, since a scorer's HTTP client is tied to the loop that first used it.
         with asyncio.Runner() as runner:
-            slots, tasks = asyncio.Semaphore(MAX_CONCURRENT_CALLS), set()
+            # A call's time starts with its slot, so none gets one only to queue for the sandbox.
+            slots = asyncio.Semaphore(spec.sandbox.max_concurrent if spec.sandbox.url else MAX_CONCURRENT_CALLS)
+            tasks: set[asyncio.Task[None]] = set()
             while True:
                 for number, call in _call_all(scorer, driver.recv(), driver).items():
                     tasks.add(task := runner.get_loop().create_task(_finish(number, call, slots, timeout, driver)))

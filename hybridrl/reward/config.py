@@ -42,6 +42,15 @@ class JudgeConfig(ChatServerConfig):
 
 
 @dataclass
+class SandboxConfig(Section):
+    url: str | None = option(None, "A sandbox with SandboxFusion's API, such as `http://host:8080/run_code`.")
+    max_concurrent: int = option(64, "Most programs that it is given at once.", at_least=1)
+    memory_limit_mb: int = option(1024, "The memory of one program; -1, no limit.", at_least=-1)
+    timeout: float = option(10.0, "Seconds that a program may take on one test.", above=0)
+    max_tests: int = option(10, "A program is scored on at most this many of its problem's first tests.", at_least=1)
+
+
+@dataclass
 class RewardConfig(Section):
     custom_reward_function: CustomRewardConfig = section(CustomRewardConfig)
     num_workers: int = option(8, "Most processes that score at once; never more than the cores.", at_least=1)
@@ -52,3 +61,4 @@ class RewardConfig(Section):
         choices=("raise", "skip"),
     )
     judge: JudgeConfig = section(JudgeConfig)
+    sandbox_fusion: SandboxConfig = section(SandboxConfig)

@@ -1,41 +1,56 @@
 """Reward functions by data source, and how one is called."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from hybridrl.errors import did_you_mean
 from hybridrl.registry import Registry, named_parameters, takes_any_keyword
-from hybridrl.reward import gsm8k, quickstart
+from hybridrl.reward import exact_match, gsm8k, maths, programs, quickstart
 from hybridrl.reward.scores import RewardError
 
 RewardFunction = Callable[..., Any]
 F = TypeVar("F", bound=RewardFunction)
 
 REWARD_FUNCTIONS: Registry[RewardFunction] = Registry("reward function")
-REWARD_FUNCTIONS.register("openai/gsm8k", gsm8k.compute_score)
-REWARD_FUNCTIONS.register("gsm8k", gsm8k.compute_score)
-REWARD_FUNCTIONS.register("quickstart", quickstart.compute_score)
+_BUILT_IN: dict[RewardFunction, str] = {
+    quickstart.compute_score: "quickstart",
+    gsm8k.compute_score: "openai/gsm8k gsm8k",
+    maths.score_math: "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500",
+    maths.score_dapo: "math_dapo math math_dapo_reasoning aime*",
+    maths.score_numina: "numina_aops_forum numina_synthetic_math numina_amc_aime numina_synthetic_amc numina_cn_k12 "
+    "numina_olympiads",
+    maths.score_geometry: "hiyouga/geometry3k",
+    exact_match.compute_score: "searchR1_*",
+    programs.compute_score: "codecontests apps codeforces taco",
+}
+for _function, _names in _BUILT_IN.items():
+    for _name in _names.split():
+        REWARD_FUNCTIONS.register(_name, _function)
 
 
 def register_reward_function(name: str) -> Callable[[F], F]:
-    """Decorate the function that scores rows whose data source is `name`."""
+    """Decorate the function that scores rows whose data source is `name`. A final `*` stands for any ending."""
     return REWARD_FUNCTIONS.register(name)
 
 
 def function_for(data_source: str) -> RewardFunction:
-    if data_source not in REWARD_FUNCTIONS and (reason := REWARD_FUNCTIONS.lost.get(data_source.lower())):
-        raise RewardError(
-            f"The reward function registered as {data_source!r} cannot be sent to a scoring process ({reason}). "
-            "Put it in a file, and set custom_reward_function.path."
-        )
-    if data_source not in REWARD_FUNCTIONS:
-        known = REWARD_FUNCTIONS.list_available()
-        raise RewardError(
-            f"No reward function is registered for the data source {data_source!r}.{did_you_mean(data_source, known)} "
-            f"Set custom_reward_function.path to a Python file with yours, or use one of: {', '.join(known)}."
-        )
-    return REWARD_FUNCTIONS.get(data_source)
+    """The function of that very name, or else of the longest pattern that fits."""
+    patterns = (f"{data_source[:end]}*" for end in range(len(data_source), -1, -1))
+    for name in itertools.chain([data_source], patterns):
+        if name in REWARD_FUNCTIONS:
+            return REWARD_FUNCTIONS.get(name)
+        if reason := REWARD_FUNCTIONS.lost.get(name.lower()):
+            raise RewardError(
+                f"The reward function registered as {name!r} cannot be sent to a scoring process ({reason}). "
+                "Put it in a file, and set custom_reward_function.path."
+            )
+    known = REWARD_FUNCTIONS.list_available()
+    raise RewardError(
+        f"No reward function is registered for the data source {data_source!r}.{did_you_mean(data_source, known)} "
+        f"Set custom_reward_function.path to a Python file with yours, or use one of: {', '.join(known)}."
+    )
 
 
 def default_compute_score(

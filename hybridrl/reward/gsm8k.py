@@ -5,6 +5,8 @@ import reprlib
 from fractions import Fraction
 from typing import Any
 
+from hybridrl.reward.scores import Graded
+
 # The digits are taken loosely and checked afterwards, so that "1,5" and "1.2.3" are wrong, not read as 1 or 1.2.
 _NUMBER = r"(?P<sign>[-+]?)(?:\\?[$€£] ?)?(?P<late_sign>-?)(?P<digits>\.?\d(?:[.,/]?\d|[eE][-+]?\d)*)"
 _FINAL = re.compile(r"####[\s*]*(?:\$?\\boxed\{)?" + _NUMBER)
@@ -18,7 +20,10 @@ def compute_score(solution_str: str, ground_truth: Any) -> float:
     accepted = [_ground_truth(str(truth)) for truth in truths]
     if not accepted or None in accepted:
         raise ValueError(f"GSM8K needs a number in reward_model.ground_truth, got {reprlib.repr(ground_truth)}.")
-    return float(_final_answer(solution_str) in accepted)
+    answer = _final_answer(solution_str)
+    # Python refuses to print a number of very many digits.
+    short = answer is not None and max(abs(answer.numerator), answer.denominator).bit_length() < 1000
+    return Graded(answer in accepted, answer if short else None)
 
 
 def _final_answer(text: str) -> Fraction | None:

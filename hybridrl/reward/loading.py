@@ -2,18 +2,19 @@
 
 import inspect
 import os
+import re
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hybridrl.errors import did_you_mean
+from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.reward.config import RewardConfig, SandboxConfig
 from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
+from hybridrl.reward.needs import check_needs
+from hybridrl.reward.programs import use_sandbox
 from hybridrl.reward.scores import RewardError
 from hybridrl.user_code import run_file
-
-if TYPE_CHECKING:
-    from hybridrl.reward.config import CustomRewardConfig
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -27,17 +28,24 @@ class ScorerSpec:
     kwargs: dict[str, Any]
     sources: list[str]
     registered: dict[str, bytes | str]
+    sandbox: SandboxConfig
+    """With this process's share of `max_concurrent`."""
 
     @classmethod
-    def capture(cls, config: "CustomRewardConfig", sources: set[str]) -> "ScorerSpec":
-        path = os.path.abspath(os.path.expanduser(config.path)) if config.path else None
-        return cls(path, config.name, dict(config.reward_kwargs), sorted(sources), REWARD_FUNCTIONS.export())
+    def capture(cls, config: RewardConfig, sources: set[str], processes: int) -> "ScorerSpec":
+        custom, sandbox = config.custom_reward_function, config.sandbox_fusion
+        if sandbox.url and not re.match(r"https?://[^/\s]", sandbox.url):
+            raise RewardError("reward.sandbox_fusion.url takes an address such as http://host:8080/run_code.")
+        path = os.path.abspath(os.path.expanduser(custom.path)) if custom.path else None
+        sandbox = replace(sandbox, max_concurrent=max(1, sandbox.max_concurrent // processes))
+        return cls(path, custom.name, dict(custom.reward_kwargs), sorted(sources), REWARD_FUNCTIONS.export(), sandbox)
 
 
 class Scorer:
     """The loaded function, checked against the arguments that it will get."""
 
     def __init__(self, spec: ScorerSpec) -> None:
+        use_sandbox(spec.sandbox)
         custom = _load_function(Path(spec.path), spec.name) if spec.path else None
         REWARD_FUNCTIONS.restore(spec.registered, replace=True)
         for source in spec.sources:
@@ -45,6 +53,11 @@ class Scorer:
                 function_for(source)
         functions = {spec.name: custom} if custom else {source: function_for(source) for source in spec.sources}
         _check_signatures(functions, spec.kwargs)
+        for label, function in functions.items():
+            try:
+                check_needs(function)
+            except HybridRLError as error:
+                raise RewardError(f"The reward function for {label!r} cannot work. {error}") from None
         are_async = [inspect.iscoroutinefunction(function) for function in functions.values()]
         self.any_async, self.all_async = any(are_async), set(are_async) == {True}
         self._function = custom or default_compute_score

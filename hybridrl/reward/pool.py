@@ -78,11 +78,14 @@ class RewardPool:
     """Scores responses with the run's reward function. Calls from several threads share the processes, and overlap."""
 
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:
-        self._timeout = config.timeout
+        sandbox = config.sandbox_fusion
+        # A program that never ends is a wrong answer, and no failure of scoring.
+        self._sandbox_seconds = sandbox.max_tests * sandbox.timeout if sandbox.url else 0.0
+        self._timeout = config.timeout + self._sandbox_seconds
         self._skip_failures = config.on_failure == "skip"
-        self._spec = ScorerSpec.capture(config.custom_reward_function, sources)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = min(config.num_workers, cores)
+        self._size = min(config.num_workers, cores, sandbox.max_concurrent if sandbox.url else cores)
+        self._spec = ScorerSpec.capture(config, sources, self._size)
         self._lock = threading.Lock()  # Over the next four. All the rest belongs to the serving thread.
         self._closed = False
         self._arrived: list[_Call] = []
@@ -292,4 +295,6 @@ class RewardPool:
             self._settle(running[0], self._timed_out() if hung else died)
 
     def _timed_out(self) -> Score:
-        return Score(None, error=f"It timed out: no answer within reward.timeout={self._timeout:g} seconds.")
+        limit = f"reward.timeout={self._timeout - self._sandbox_seconds:g} seconds"
+        more = f", and {self._sandbox_seconds:g} more for the sandbox" if self._sandbox_seconds else ""
+        return Score(None, error=f"It timed out: no answer within {limit}{more}.")

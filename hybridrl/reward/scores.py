@@ -4,9 +4,12 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from hybridrl.errors import HybridRLError
+
+NO_ANSWER = "[INVALID]"  # As verl spells it.
+_LONGEST_PRED = 1000
 
 
 class RewardError(HybridRLError):
@@ -27,9 +30,20 @@ class ScoreRequest:
 class Score:
     value: float | None
     """None if scoring failed, and then `error` says how."""
-    parts: dict[str, float] = field(default_factory=dict)
-    """The numbers that came beside `score` in a dictionary."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    """The numbers that came beside `score` in a dictionary, and `pred`, the answer that validation votes on."""
     error: str | None = None
+
+
+class Graded(float):
+    """A score that is a plain number to its caller, as verl's are, and also knows the answer that earned it."""
+
+    pred: str
+
+    def __new__(cls, score: float, answer: object = None) -> Self:
+        graded = super().__new__(cls, score)
+        graded.pred = NO_ANSWER if answer is None else str(answer)
+        return graded
 
 
 def to_score(result: Any) -> Score:
@@ -39,7 +53,8 @@ def to_score(result: Any) -> Score:
     if "score" not in numbers:
         problem = f"It returned {reprlib.repr(result)}, not a finite number or a dict with one under 'score'."
         return Score(None, error=problem)
-    return Score(numbers.pop("score"), numbers)
+    pred = result.pred if isinstance(result, Graded) else fields.get("pred")
+    return Score(numbers.pop("score"), numbers | ({"pred": pred[:_LONGEST_PRED]} if isinstance(pred, str) else {}))
 
 
 def _finite(value: Any) -> float | None:

@@ -83,7 +83,7 @@ def test_a_registered_function_gets_the_keywords_that_it_accepts():
 def test_kinds_of_number(one):
     assert to_score(one) == Score(1.0)
     mixed = {"score": one, "acc": one, "pred": "18", "steps": [1], "rows": np.ones(2), "none": None, "nan": np.nan}
-    assert to_score(mixed) == Score(1.0, {"acc": 1.0})
+    assert to_score(mixed) == Score(1.0, {"acc": 1.0, "pred": "18"})
 
 
 @pytest.mark.parametrize("result", [None, np.nan, -np.inf, "1", [1.0], {"reward": 1}, {"score": None}])

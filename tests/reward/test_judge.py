@@ -2,7 +2,10 @@ import asyncio
 import math
 import re
 import threading
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -21,13 +24,15 @@ def response_in(body):
     return re.search(r"(?s)<response>\n(.*)\n</response>", body["messages"][0]["content"])[1]
 
 
+def batch_of(responses):
+    columns = {"raw_prompt": "Q", "reward_model": {"ground_truth": "secret"}, "origin": "rows, line 1"}
+    return DataProto.from_dict({}, {k: [v] * len(responses) for k, v in columns.items()} | {"response_text": responses})
+
+
 def judge(url, responses, on_failure="skip", **options):
     config = RewardConfig(on_failure=on_failure, judge=JudgeConfig(url=url, max_retries=2, **options))
-    columns = {"raw_prompt": "Q", "reward_model": {"ground_truth": "secret"}, "origin": "rows, line 1"}
-    batch = DataProto.from_dict(
-        {}, {k: [v] * len(responses) for k, v in columns.items()} | {"response_text": responses}
-    )
-    return REWARD_MANAGERS.get("judge")(config, set())(batch).scores
+    with closing(REWARD_MANAGERS.get("judge")(config, set())) as manager:
+        return manager(batch_of(responses)).scores
 
 
 @pytest.mark.parametrize(
@@ -67,6 +72,23 @@ def test_it_asks_at_once_up_to_its_limit_and_once_for_equal_responses(monkeypatc
         scores = judge(url, ["a", "b", "a", "c", "d", "e", "{ground_truth}"], max_concurrent=3)
     assert sorted(asked) == [(text, "Bearer hush") for text in (*"abcde", "{ground_truth}")]
     assert min(scores) == 0.3
+
+
+def test_its_limit_holds_over_all_calling_threads():
+    running, most = [], []
+
+    def answer(body, _):
+        running.append(None)
+        most.append(len(running))
+        time.sleep(0.02)
+        running.pop()
+        return reply(f"Score: {response_in(body)}")
+
+    with serving(answer) as url, ThreadPoolExecutor(8) as threads:
+        config = RewardConfig(judge=JudgeConfig(url=url, max_concurrent=2))
+        with closing(REWARD_MANAGERS.get("judge")(config, set())) as manager:
+            scores = list(threads.map(lambda n: manager(batch_of([str(n)])).scores, range(8)))
+    assert scores == [[n / 10] for n in range(8)] and max(most) <= 2
 
 
 def test_it_keeps_to_its_rate_and_to_the_servers_wish_and_gives_up_on_a_wrong_key(monkeypatch):

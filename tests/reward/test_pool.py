@@ -53,7 +53,7 @@ def test_order_is_kept_across_processes_and_threads(start, source):
 
 
 def test_each_row_keeps_its_own_parts(start):
-    scores = start(PLAIN).score(requests(1, {"score": 2, "a": True, "pred": "x"}, {"score": 3, "b": 0.5}))
+    scores = start(PLAIN).score(requests(1, {"score": 2, "a": True, "note": "x"}, {"score": 3, "b": 0.5}))
     assert scores == [Score(1), Score(2, {"a": 1}), Score(3, {"b": 0.5})]
 
 

@@ -14,9 +14,11 @@ from hybridrl.reward import RewardError, RewardPool, ScoreRequest
 from hybridrl.reward.config import CustomRewardConfig, RewardConfig
 
 DRIVER = """
-import re, subprocess, sys, types
+import re, signal, subprocess, sys, types
+from hybridrl.reward.config import RewardConfig
 from hybridrl.reward import RewardPool, ScoreRequest, register_reward_function
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
 print("started", flush=True)
 
 @register_reward_function("mine")
@@ -28,7 +30,7 @@ def mine(solution_str):
     return len({"torch", "transformers", "ray", "numpy", "hybridrl.config"} & set(sys.modules))
 
 custom = types.SimpleNamespace(path=None, name="", reward_kwargs={})
-config = types.SimpleNamespace(custom_reward_function=custom, num_workers=2, timeout=999, on_failure="raise")
+config = RewardConfig(custom_reward_function=custom, num_workers=2, timeout=999)
 try:
     pool = RewardPool(config, {"mine"})
     print(pool.score([ScoreRequest("mine", sys.argv[1], None, {}, "row 1")])[0].value)

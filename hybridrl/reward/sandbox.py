@@ -1,0 +1,49 @@
+"""A client of a code sandbox with SandboxFusion's API. The model's code runs there, and never in our processes."""
+
+import asyncio
+import json
+from typing import Any, NamedTuple
+
+from hybridrl.reward.chat_client import LARGEST_ANSWER, read_text
+
+_ATTEMPTS = 3
+
+
+class CodeResult(NamedTuple):
+    passed: bool
+    stdout: str
+    stderr: str
+
+
+async def run_code(
+    url: str,
+    code: str,
+    language: str = "python",
+    timeout: float = 10,
+    stdin: str = "",
+    memory_limit_mb: int | None = None,
+) -> CodeResult:
+    """`url` is that of the `run_code` route. A fault of the service is raised, and never taken for the code's."""
+    import aiohttp
+
+    body: dict[str, Any] = {"code": code, "language": language, "stdin": stdin}
+    body |= {"run_timeout": timeout, "compile_timeout": timeout}
+    body |= {"memory_limit_MB": memory_limit_mb} if memory_limit_mb else {}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=2 * timeout + 30)) as http:
+        for attempt in range(_ATTEMPTS):
+            await asyncio.sleep(attempt)
+            try:
+                async with http.post(url, json=body, raise_for_status=True) as answer:
+                    text = await read_text(answer)
+                if len(text.encode()) >= LARGEST_ANSWER:
+                    return CodeResult(False, "", "The program printed too much.")
+                result = json.loads(text)
+                if result["status"] in ("Success", "Failed"):
+                    stage = result.get("run_result") or result.get("compile_result") or {}
+                    late = "The time limit was exceeded." if stage.get("status") == "TimeLimitExceeded" else ""
+                    stdout, stderr = stage.get("stdout") or "", stage.get("stderr") or late
+                    return CodeResult(result["status"] == "Success", stdout, stderr)
+                problem = str(result.get("message"))
+            except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+                problem = f"{type(error).__name__}: {error}"
+    raise ConnectionError(f"The sandbox failed ({problem[:200]}).")
