@@ -1,0 +1,56 @@
+"""Records as a parquet file, in bounded memory."""
+
+import base64
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+Record = dict[str, Any]
+_ROWS_AT_A_TIME = 256
+
+
+def write_parquet(records: Callable[[], Iterable[Record]], path: Path) -> int:
+    """Returns their number. They are read twice: the first time for the columns' types.
+
+    A column whose values share no type, such as a ground truth that is text here and a list there, holds JSON text.
+    """
+    types: dict[str, pa.DataType | None] = {}
+    count = 0
+    for chunk in _chunks(records()):
+        count += len(chunk)
+        for name in dict.fromkeys(name for record in chunk for name in record):
+            types[name] = _widened(types.get(name, pa.null()), [record.get(name) for record in chunk])
+    as_text = {name for name, kind in types.items() if kind is None or "struct<>" in str(kind)}  # Parquet has none.
+    schema = pa.schema((name, pa.string() if name in as_text else kind) for name, kind in types.items())
+    with pq.ParquetWriter(path, schema) as writer:
+        for chunk in _chunks(records()):
+            columns = {name: [record.get(name) for record in chunk] for name in types}
+            writer.write_table(pa.table(columns | {name: list(map(_json, columns[name])) for name in as_text}, schema))
+    return count
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    rest = iter(records)
+    return iter(lambda: list(islice(rest, _ROWS_AT_A_TIME)), [])
+
+
+def _widened(before: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
+    if before is None:
+        return None
+    try:
+        schemas = [pa.schema([("x", kind)]) for kind in (before, pa.array(values).type)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field("x").type
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return None
+
+
+def _json(value: Any) -> str | None:
+    def plain(item: Any) -> str:
+        return base64.b64encode(item).decode() if isinstance(item, bytes) else str(item)
+
+    return None if value is None else json.dumps(value, default=plain)
