@@ -1,0 +1,111 @@
+"""Evaluation of a file of responses, with a training run's reward and the metrics of its validation."""
+
+import json
+import math
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybridrl.config.offline import EvaluationConfig
+from hybridrl.data import read_records
+from hybridrl.data.errors import column_error
+from hybridrl.data.rows import Row, parse_row
+from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.protocol import DataProto
+from hybridrl.reward import REWARD_MANAGERS, RewardError, RewardManager
+from hybridrl.trainer.console import say
+from hybridrl.trainer.metrics import Metrics
+from hybridrl.trainer.validation import Scored, validation_metrics
+
+_RESPONSES_AT_A_TIME = 4096
+
+
+class Evaluation:
+    def __init__(self, config: EvaluationConfig) -> None:
+        self.config = config
+
+    def fit(self) -> None:
+        if self.config.notices:
+            say(*self.config.notices)
+        metrics = dict(sorted(self.measure().items()))
+        shown = {name: value for name, value in metrics.items() if value or not name.endswith("/failed")}
+        shown = {n: v for n, v in shown.items() if not n.startswith("val-aux") or "/stderr@" in n or "/failed" in n}
+        say(*(f"{name:<{max(map(len, shown))}}  {value:.6g}" for name, value in shown.items()))
+        if path := self.config.data.output_path:
+            try:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                Path(path).write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+            except OSError as error:
+                raise HybridRLError(f"data.output_path: cannot write {path} ({error.strerror}).") from None
+
+    def measure(self) -> Metrics:
+        most: dict[str, int] = defaultdict(int)  # The responses to a prompt of each source.
+        total = 0
+        for row, responses in self._rows():  # A pass of its own, so that a faulty row costs no scoring.
+            most[row.data_source], total = max(most[row.data_source], len(responses)), total + len(responses)
+        chosen = self.config.reward.reward_manager
+        scored: dict[str, list[Scored]] = defaultdict(list)
+        with closing(REWARD_MANAGERS.get(chosen.name)(self.config.reward, set(most), **chosen.name_args)) as manager:
+            manager.wait_ready()
+            for response in self._score(manager):
+                scored[response.source].append(response)
+        for source in most.keys() - scored.keys():
+            raise RewardError(f"No response of the data source {source!r} got a score. Check the reward.")
+        metrics: Metrics = {"val-aux/failed": total - sum(map(len, scored.values()))}
+        for source, responses in scored.items():
+            by_prompt = defaultdict(list)
+            for response in responses:
+                by_prompt[response.prompt].append(response.score)
+            metrics[f"test_score/{source}"] = float(np.mean([np.mean(scores) for scores in by_prompt.values()]))
+            metrics |= validation_metrics(responses, most[source])
+        return metrics
+
+    def _score(self, manager: RewardManager) -> Iterator[Scored]:
+        responses = (
+            (number, row, text)
+            for number, (row, texts) in enumerate(self._rows())
+            for text in texts
+            if text is not None
+        )
+        while chunk := list(islice(responses, _RESPONSES_AT_A_TIME)):
+            numbers, rows, texts = zip(*chunk, strict=True)
+            columns = {name: [getattr(row, name) for row in rows] for name in ("data_source", "extra_info", "origin")}
+            columns |= {"uid": list(map(str, numbers)), "response_text": list(texts)}
+            columns["raw_prompt"] = [row.messages for row in rows]
+            columns["reward_model"] = [{"ground_truth": row.ground_truth} for row in rows]
+            scores, parts = manager(DataProto.from_dict(non_tensors=columns))
+            for number, row, score, part in zip(numbers, rows, scores, parts or [{}] * len(rows), strict=True):
+                if math.isfinite(score):
+                    yield Scored(row.data_source, float(score), part, number)
+                elif self.config.reward.on_failure == "raise":
+                    raise RewardError(f"{row.origin} got no finite score. Set reward.on_failure=skip to leave it out.")
+
+    def _rows(self) -> Iterator[tuple[Row, list[str | None]]]:
+        data = self.config.data
+        for origin, record in read_records(data.train_files, "data.path", "val"):
+            responses = _column(record, origin, data.response_key, "data.response_key")
+            responses = responses if isinstance(responses, list) else [responses]
+            if not responses or not all(isinstance(response, str | None) for response in responses):
+                problem = f"expected text, or a list of texts, got {reprlib.repr(responses)}."
+                raise column_error(origin, data.response_key, problem)
+            if data.reward_model_key != "reward_model":
+                record["reward_model"] = _column(record, origin, data.reward_model_key, "data.reward_model_key")
+            for name in (data.response_key, data.image_key, "videos", "audios"):
+                record.pop(name, None)
+            if self.config.reward.reward_manager.name == "naive":  # It reads no prompt, so a row needs none.
+                record[data.prompt_key] = "-"
+            yield parse_row(record, origin, data), responses
+
+
+def _column(record: dict[str, Any], origin: str, name: str, key: str) -> Any:
+    found = {str(column).lower(): value for column, value in record.items()}
+    if name.lower() not in found:
+        problem = f"missing. The row has: {', '.join(map(str, record))}.{did_you_mean(name, map(str, record))}"
+        raise column_error(origin, name, f"{problem} {key} names the column.")
+    return record.get(name, found[name.lower()])

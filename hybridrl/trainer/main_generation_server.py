@@ -1,0 +1,7 @@
+"""`main_generation` with the defaults of a training run, under the name that verl has for that."""
+
+from hybridrl.trainer.cli import run
+from hybridrl.trainer.main_generation import USAGE
+
+if __name__ == "__main__":
+    run("hybridrl.trainer.generation.Generation", schema="hybridrl.config.offline.GenerationConfig", usage=USAGE)
