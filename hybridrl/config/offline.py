@@ -1,11 +1,13 @@
 """The configs of the commands that train nothing: generation to a file, and its evaluation."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hybridrl.config.checks import check_layout
 from hybridrl.config.data import DataConfig
 from hybridrl.config.entries import auxiliary_models, task_sets
+from hybridrl.config.fields import values_of
 from hybridrl.config.plan import workers_on_own_pools
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.config.schema import ActorRolloutRefConfig, Config
@@ -14,6 +16,18 @@ from hybridrl.errors import ConfigError
 from hybridrl.options import option, section
 
 _ARR = "actor_rollout_ref"
+
+
+def _note_unread(config: Config, pattern: str) -> None:
+    """Scripts share their overrides with a training run, so its keys load. Say which were set to no effect."""
+    defaults = values_of(type(config)()) | config.defaults
+    unread = [
+        name
+        for name, value in values_of(config).items()
+        if re.match(pattern, name) and value != defaults[name] and "${" not in str(defaults[name])
+    ]
+    if unread:
+        config.notices.append(f"This command does not read {', '.join(unread)}.")
 
 
 @dataclass
@@ -69,6 +83,11 @@ class GenerationConfig(Config):
             raise ConfigError(
                 f"At a temperature of 0, all {roles.rollout.n} responses are equal. Set data.n_samples=1."
             )
+        _note_unread(
+            self,
+            r"(?:algorithm|buffer|critic|reward|warmup)\.|data\.(?:val_|\w+_batch_size)|trainer\.(?:total_|val_|\w+_freq)"
+            rf"|{_ARR}\.(?:ref\.|rollout\.val_kwargs|actor\.(?!strategy|fsdp_config|megatron))",
+        )
         check_layout(self)
         task_sets(roles.rollout)
         auxiliary_models(roles.rollout)
@@ -111,6 +130,7 @@ class EvaluationConfig(Config):
     data: EvaluationDataConfig = section(EvaluationDataConfig)
 
     def check(self) -> None:
+        _note_unread(self, r"(?!reward\.|data\.(?:train_files|output_path|\w+_key))")
         if self.reward.reward_model.enable or self.reward.judge.auxiliary:
             raise ConfigError(
                 "Evaluation loads no model, so it takes neither reward_model.enable nor reward.judge.auxiliary. "

@@ -160,6 +160,9 @@ def test_verls_keys_for_both_of_its_commands():
         rollout = config.actor_rollout_ref.rollout
         assert (config.data.train_files, config.data.max_response_length, rollout.n) == (["a.parquet"], 4096, 8)
         assert (rollout.top_k, rollout.top_p) == cuts
+        assert not any("does not read" in notice for notice in config.notices)
+    idle = load_config(["data.path=a.parquet", "data.val_max_samples=3"], schema=EvaluationConfig)
+    assert idle.notices == ["This command does not read data.val_max_samples."]
     with pytest.raises(HybridRLError, match="temperature of 0"):
         load_config([*old.split(), "rollout.temperature=0"], schema=ClassicGenerationConfig)
 
