@@ -1,10 +1,11 @@
 """The command line that `main_ppo` and every recipe share."""
 
 import logging
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hybridrl import redaction
 from hybridrl.errors import HybridRLError
@@ -28,15 +29,22 @@ With no data.train_files it runs the quick start. The keys have verl's names:
   --keys   list every key with its default and meaning"""
 
 
+def _resolved(kind: type | str) -> Any:
+    return pkgutil.resolve_name(":".join(kind.rsplit(".", 1))) if isinstance(kind, str) else kind
+
+
 def run(
-    trainer: "type[Trainer] | None" = None,
+    trainer: "type[Trainer] | str | None" = None,
     *,
-    schema: "type[Config] | None" = None,
+    schema: "type[Config] | str | None" = None,
     files: Sequence[str | Path] = (),
     argv: Sequence[str] | None = None,
     usage: str = USAGE,
 ) -> None:
-    """Load the config from `files` and the command line, and train. An explained failure ends in one message."""
+    """Load the config from `files` and the command line, and train. An explained failure ends in one message.
+
+    A class that is given by its dotted name is imported only when it is needed.
+    """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
         module = getattr(sys.modules["__main__"].__spec__, "name", None)
@@ -48,14 +56,10 @@ def run(
         from hybridrl.config.reference import describe_keys
 
         if "--keys" in argv:
-            print(describe_keys(schema or Config))
+            print(describe_keys(_resolved(schema or Config)))
             return
-        config = load_config(argv, files=files, schema=schema or Config)
-        if trainer is None:
-            from hybridrl.trainer.ppo import PPOTrainer
-
-            trainer = PPOTrainer
-        trainer(config).fit()
+        config = load_config(argv, files=files, schema=_resolved(schema or Config))
+        _resolved(trainer or "hybridrl.trainer.ppo.PPOTrainer")(config).fit()
     except HybridRLError as error:
         redaction.remember(word.partition("=")[::2] for word in argv)
         sys.exit(f"error: {redaction.hide(str(error))}")

@@ -7,13 +7,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from hybridrl import redaction
 from hybridrl.config import Config
 from hybridrl.resharding.manager import RolloutFailure
 from hybridrl.single_controller import WorkerError
-from hybridrl.trainer.checkpoints.manager import Checkpoints
 from hybridrl.trainer.failures import is_loss, is_out_of_memory, with_memory_advice
 from hybridrl.trainer.placement import Placement
 
@@ -22,7 +21,15 @@ logger = logging.getLogger(__name__)
 _ECHO_SECONDS = 1.0  # A launcher may pass on a Ctrl-C that the terminal has also sent.
 
 
-def with_restarts(config: Config, placement: Placement, checkpoints: Checkpoints, train: Callable[[], None]) -> None:
+class Saves(Protocol):
+    def drain(self) -> None:
+        """Wait for what is still being saved."""
+
+    def go_back(self) -> None:
+        """Make the next workers start from the last save."""
+
+
+def with_restarts(config: Config, placement: Placement, checkpoints: Saves, train: Callable[[], None]) -> None:
     """`train` makes the workers, restores them and trains. It is called again whenever they are lost."""
     limit = config.trainer.max_restarts
     for restart in itertools.count(1):
