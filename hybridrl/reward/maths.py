@@ -18,6 +18,11 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # An escaped one does not count.
 _ANSWER_LINE = re.compile(r"answer[\s*]*:[\s*]*", re.IGNORECASE)
 _ANSWER_PHRASE = re.compile(r"answer(?:[\s*]*:| is:?)[\s*]*", re.IGNORECASE)
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
+# Questions ask "what percent" or "how many dollars", and answers may or may not repeat it. math-verify minds these.
+_UNIT = re.compile(
+    r"(?<=[0-9}]) ?(?:\\?%|(?:percent|dollar|cent|degree|hour|minute|second|day|mile|meter|pound|point|way"
+    r"|(?:square )?unit)s?|inches|feet|[ck]m|mph)$"
+)
 _WHOLE = re.compile(r"-?[0-9]{1,100}")
 
 
@@ -83,7 +88,9 @@ def _grade(answer: str | None, ground_truth: Any) -> Graded:
     if not truths or not all(truths):
         raise ValueError(f"This scorer needs an answer in reward_model.ground_truth, got {reprlib.repr(ground_truth)}.")
     answer = _plain(answer or "")
-    return Graded(any(_equal(answer, truth) for truth in truths), answer or None)
+    pairs = [(answer, truth) for truth in truths]
+    pairs += [(_UNIT.sub("", answer), _UNIT.sub("", truth)) for truth in truths]
+    return Graded(any(_equal(*pair) for pair in dict.fromkeys(pairs)), answer or None)
 
 
 def _truth(value: Any) -> str:
