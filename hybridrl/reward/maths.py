@@ -23,6 +23,7 @@ _UNIT = re.compile(
     r"(?<=[0-9}]) ?(?:\\?%|(?:percent|dollar|cent|degree|hour|minute|second|day|mile|meter|pound|point|way"
     r"|(?:square )?unit)s?|inches|feet|[ck]m|mph)$"
 )
+_PERCENT = re.compile(r"(?<![0-9.])([0-9]*\.?[0-9]+) ?\\?%")
 _WHOLE = re.compile(r"-?[0-9]{1,100}")
 
 
@@ -119,5 +120,6 @@ def _parsed(latex: str) -> list[Any]:
     # Only as LaTeX, which has a grammar: math-verify's other route hands the text to Python's `eval`. And only as a
     # whole, or an answer that cannot be read would be searched for a part that can.
     library = _library()
+    latex = _PERCENT.sub(r"\\frac{\1}{100}", latex)  # Its parser for ANTLR 4.9, which Hydra pins, fails on these.
     as_box = library.LatexExtractionConfig(boxed_match_priority=0)
     return library.parse(f"\\boxed{{{latex}}}", [as_box], extraction_mode="first_match")

@@ -39,6 +39,8 @@ def maths():
         ("4", ["3", r"So it is $\boxed{4}$."], True),
         ("10", r"10\%", True),
         ("0.1", r"10\%", True),
+        ("0.125", r"12.5\%", True),
+        ("0.2", r"10\%", False),
         ("2 dollars", "2", True),
         ("2 million", "2", False),
         ("", "0", False),
