@@ -15,7 +15,7 @@ _ARTICLE = re.compile(r"\b(?:an?|the)\b")
 
 def compute_score(solution_str: str, ground_truth: Any) -> float:
     """1 if the last `<answer>...</answer>` holds an accepted answer; a quarter of that amid a flood of such tags."""
-    targets = ground_truth.get("target") if isinstance(ground_truth, Mapping) else ground_truth
+    targets: Any = ground_truth.get("target") if isinstance(ground_truth, Mapping) else ground_truth
     targets = targets.tolist() if hasattr(targets, "tolist") else targets  # An array, from pandas.
     targets = targets if isinstance(targets, list | tuple) else [targets]
     accepted = {_normal(str(target)) for target in targets if isinstance(target, str | int | float)} - {""}
