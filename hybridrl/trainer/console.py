@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from hybridrl.algorithms.episodes import Episodes
 from hybridrl.protocol import DataProto
+from hybridrl.trainer.records import shortened
 
 _STEP_LINE = {
     "critic/score/mean": "score {:.3f}",
@@ -25,6 +26,8 @@ def say(*lines: str) -> None:
 
 
 class Console:
+    shows_steps = True  # A line for each. Without them there is still the bar.
+
     def __init__(self, total_steps: int) -> None:
         self._total = total_steps
         self._bar: tqdm | None = None
@@ -47,7 +50,8 @@ class Console:
             fields.append(f"{tqdm.format_interval(self._seconds / self._steps * (self._total - step))} left")
         else:
             self._bar.update()
-        say("  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *fields]))
+        if self.shows_steps:
+            say("  ".join([f"step {step:>{len(str(self._total))}}/{self._total}", *fields]))
 
     def samples(self, batch: DataProto, count: int) -> None:
         scores = Episodes(batch).totals("token_level_scores")
@@ -74,4 +78,4 @@ class Console:
 
 def _quoted(text: str, width: int) -> str:
     """As a Python literal, so that what a model wrote cannot steer the terminal."""
-    return repr(text if len(text) <= width else f"{text[: width // 2]} ... {text[-width // 2 :]}")
+    return repr(shortened(text, width))

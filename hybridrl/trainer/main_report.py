@@ -1,0 +1,57 @@
+"""Write one self-contained HTML page about one or more runs, or one of their curves as an SVG."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hybridrl import redaction
+from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.trainer.report.charts import Line, picture
+from hybridrl.trainer.report.curves import REWARD
+from hybridrl.trainer.report.page import render
+from hybridrl.trainer.report.runs import Run, read_runs
+from hybridrl.trainer.report.troubles import troubles
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m hybridrl.trainer.main_report", description=__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, a folder of runs, or a metrics.jsonl")
+    parser.add_argument("-o", "--output", type=Path, default="report.html", help="an .html (report.html) or .svg file")
+    parser.add_argument(
+        "--metric", action="append", help="for an SVG: the metric to draw (the reward); can be repeated"
+    )
+    parser.add_argument("--title", help="for an SVG: its title")
+    options = parser.parse_intermixed_args(argv)
+    output, svg = options.output.expanduser(), options.output.suffix.lower() == ".svg"
+    try:
+        if not svg and output.suffix.lower() not in (".html", ".htm"):
+            raise HybridRLError(f"--output {output} must end in .html or .svg.")
+        if not svg and (options.metric or options.title):
+            raise HybridRLError("--metric and --title are for one curve. Add --output curve.svg.")
+        runs = read_runs(options.runs)
+        text = _curve(runs, options.metric, options.title) if svg else render(runs)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+    except (HybridRLError, OSError) as error:
+        sys.exit(f"error: {redaction.hide(str(error))}")
+    for run in runs:
+        for line in (*run.notes, *(f"{trouble.title}. {trouble.evidence}" for trouble in troubles(run))):
+            print(f"{run.name}: {line}")
+    print(f"The {'curve' if svg else 'report'} is in {output.resolve()}")
+
+
+def _curve(runs: Sequence[Run], metrics: list[str] | None, title: str | None) -> str:
+    names, lines = metrics or [REWARD.metrics[0]], list[Line]()
+    for name in names:
+        if not (having := [run for run in runs if name in run.series]):
+            hint = did_you_mean(name, {known for run in runs for known in run.series})
+            raise HybridRLError(f"--metric: no run has {name}.{hint}")
+        for run in having:
+            label = f"{run.name}: {name}" if len(runs) > 1 else name
+            lines.append(Line(label, run.series[name], len(lines), marked=name.startswith("val")))
+    return picture(title or (", ".join(metrics) if metrics else REWARD.title), lines)
+
+
+if __name__ == "__main__":
+    main()
