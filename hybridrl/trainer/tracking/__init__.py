@@ -1,0 +1,1 @@
+"""What a run tells trackers, and what it keeps of its responses."""
