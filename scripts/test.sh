@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install what is needed, and run the core tests, or a suite against a real dependency. Other arguments go to pytest.
-#   scripts/test.sh [vllm|sglang|megatron|cluster] [arguments]
+#   scripts/test.sh [vllm|sglang|megatron|cluster|trackers] [arguments]
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
@@ -9,9 +9,10 @@ case ${1:-} in
 vllm) use_engine_venv vllm vllm==0.33.0 ;;
 sglang) use_engine_venv sglang sglang==1.0.1 --excludes tests/suites/sglang/excludes.txt ;;
 megatron | cluster) use_venv "test,$1" ;;
+trackers) use_venv test,tensorboard,wandb,mlflow,swanlab ;;
 *)
     if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
-        echo "There is no test suite named $1. There are vllm, sglang, megatron and cluster." >&2
+        echo "There is no test suite named $1. There are trackers, vllm, sglang, megatron and cluster." >&2
         exit 2
     fi
     use_venv test,test-agents

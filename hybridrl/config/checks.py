@@ -43,6 +43,7 @@ def check(config: Config) -> None:
     if trainer.val_only and not config.data.validation:
         raise ConfigError("trainer.val_only needs data.val_files.")
     trainer.check(validates=bool(config.data.validation))
+    trainer.check_tracking(config.notices)
     roles.actor.checkpoint.check("actor_rollout_ref.actor.checkpoint")
     config.critic.checkpoint.check("critic.checkpoint")
     if "://" in trainer.default_local_dir:

@@ -60,7 +60,7 @@ FATES: dict[str, Fate] = {
     r".+\.rollout\.prometheus\..+|.+\.fused_kernel_options\..+|trainer\.use_legacy_worker_impl": Ignored(
         "it concerns verl's own machinery"
     ),
-    r"trainer\.logger": Ignored("metrics go to the console and to metrics.jsonl"),
+    r"trainer\.wandb_proxy": Renamed("trainer.logger_kwargs.wandb.settings.https_proxy"),
     r"trainer\.balance_batch": Ignored("rows are always balanced over the ranks"),
     r"data\.(return_raw_chat|dataloader_num_workers|filter_overlong_prompts_workers)": Ignored(
         "prompts are tokenised once, at start-up, and their messages are kept"

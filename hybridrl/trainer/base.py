@@ -12,6 +12,7 @@ from hybridrl.trainer.console import Console, say
 from hybridrl.trainer.metrics import Metrics, Recorder
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.recovery import with_restarts
+from hybridrl.trainer.tracking.manager import Tracking
 
 
 class Trainer(ABC):
@@ -51,6 +52,7 @@ class Trainer(ABC):
                 return self._dry_run(placement)
             say(*config.notices, *self._describe(placement))
             self.checkpoints = Checkpoints(config, stack)
+            self.tracking = stack.enter_context(Tracking(self))
             self._prepare(placement, stack)
             self.console = stack.enter_context(closing(Console(self.total_steps)))
             with_restarts(config, placement, self.checkpoints, lambda: self._train(placement))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybridrl.algorithms.episodes import Episodes
+from hybridrl.algorithms.groups import Groups
 from hybridrl.columns import Column, blocks, is_uniform, row_counts
 from hybridrl.protocol import DataProto
 
@@ -115,6 +116,9 @@ def batch_metrics(batch: DataProto) -> Metrics:
     if (tokens := row_counts(mask)).any():
         metrics["actor/sampled_entropy"] = _sampled_entropy(batch, tokens)
     metrics["response_length/clip_ratio"] = batch["truncated"].double().mean().item()
+    if (several := (groups := Groups(batch["uid"][lasts])).sizes > 1).any():
+        flat = ~groups.has_spread(episodes.totals("token_level_scores")[lasts]) & several
+        metrics["critic/score/no_spread_ratio"] = len(groups.ids[flat].unique()) / len(groups.ids[several].unique())
     if "values" in held and tokens.sum() > 1:
         unexplained = _over_tokens(mask, held["returns"], less=held["values"]).variance
         metrics["critic/vf_explained_var"] = 1 - unexplained / (series["critic/returns"].variance + 1e-5)

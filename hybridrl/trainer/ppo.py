@@ -49,6 +49,7 @@ class PPOTrainer(Trainer):
         batch = self.annotate(batch)
         batch = self.compute_advantages(batch)
         metrics = batch_metrics(batch)
+        self.tracking.keep(batch)
         batch = self.resample(batch)
         if self.critic:
             metrics |= self.update_critic(batch)

@@ -6,17 +6,13 @@ import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.loader import to_yaml
 from hybridrl.trainer.checkpoints.store import PARTIAL, Store
-
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
-
-Record = dict[str, Any]
+from hybridrl.trainer.records import CONFIG, METRICS, Record, read_records
 
 
 class RunFolder:
@@ -42,11 +38,7 @@ class RunFolder:
 
     def history(self, folder: Path | None = None) -> Iterator[Record]:
         """The records of this folder, or of a checkpoint's. A line that was cut short is left out."""
-        with contextlib.suppress(FileNotFoundError), ((folder or self.path) / METRICS).open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    if isinstance(record := json.loads(line), dict) and isinstance(record.get("step"), int):
-                        yield record
+        return read_records((folder or self.path) / METRICS)
 
     def record(self, step: int) -> Record:
         return next((record for record in self.history() if record["step"] == step), {})

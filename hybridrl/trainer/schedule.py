@@ -1,5 +1,7 @@
 """When a trainer steps, saves, validates and stops."""
 
+from pathlib import Path
+
 from hybridrl.config.schema import TrainerConfig
 from hybridrl.trainer.base import Trainer
 from hybridrl.trainer.console import say
@@ -19,11 +21,13 @@ class Schedule:
         """From the step that the trainer was restored to."""
         trainer, checkpoints, start = self._trainer, self._checkpoints, self._trainer.global_step
         trainer.recorder.take()
+        trainer.tracking.begin()
         if self._options.val_only:
             return self._only_validate()
         if self._validation_due() and _VALIDATED not in checkpoints.folder.record(start):
             checkpoints.log(start, self._validate())
         checkpoints.settle()  # The run before may have ended first.
+        trainer.console.shows_steps = "console" in self._options.loggers
         trainer.console.start(start, before=checkpoints.folder.record(0))
         with StopRequest() as stop:
             while trainer.global_step < trainer.total_steps and not stop:
@@ -44,13 +48,15 @@ class Schedule:
             metrics = trainer.step()
         metrics |= trainer.recorder.take()
         trainer.console.step(trainer.global_step, metrics)
+        trainer.tracking.log(metrics)
         try:
             if self._due(self._options.save_freq):  # First, so that a fault in validation costs no training.
                 self._save(metrics)
             if self._validation_due() and not stop:  # A resumed run makes up for it.
                 metrics |= self._validate()
         finally:
-            self._checkpoints.log(trainer.global_step, metrics | trainer.recorder.take())
+            trainer.tracking.log(late := trainer.recorder.take())
+            self._checkpoints.log(trainer.global_step, metrics | late)
 
     def _due(self, every: int) -> bool:
         step = self._trainer.global_step
@@ -64,15 +70,20 @@ class Schedule:
 
     def _save(self, metrics: Metrics) -> None:
         trainer = self._trainer
+
+        def write(folder: Path) -> None:
+            trainer.save(folder)
+            trainer.tracking.save(folder)
+
         with trainer.recorder.timed("save_checkpoint"):
-            self._checkpoints.save(
-                trainer.global_step, trainer.save, metrics, trainer.global_step == trainer.total_steps
-            )
+            self._checkpoints.save(trainer.global_step, write, metrics, trainer.global_step == trainer.total_steps)
 
     def _validate(self) -> Metrics:
         with self._trainer.recorder.timed("testing"):
             metrics = self._trainer.validate()
-        return metrics | self._trainer.recorder.take()
+        metrics = metrics | self._trainer.recorder.take()
+        self._trainer.tracking.log(metrics)
+        return metrics
 
     def _only_validate(self) -> None:
         step, metrics = self._trainer.global_step, self._validate()

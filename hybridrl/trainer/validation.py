@@ -45,6 +45,7 @@ def validate(trainer: "PPOTrainer") -> Metrics:
             sources = [name or source for source in batch["data_source"][lasts]]
             scores = episodes.totals("token_level_scores")[lasts].tolist()
             scored += map(Scored, sources, scores, batch["reward_parts"][lasts], batch["uid"][lasts])
+            trainer.tracking.keep_validation(batch)
             trainer.console.samples(batch, 0 if start else config.trainer.log_val_generations)
         if len(scored) == before:
             raise HybridRLError(f"Every episode of the validation{f' on {name}' if name else ''} failed.")

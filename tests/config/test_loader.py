@@ -75,7 +75,7 @@ def test_the_ways_that_people_write_values():
     assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
     assert config.custom_reward_function.reward_kwargs == {"a": 1, "b": {"c": 2}}
     assert config.trainer.default_local_dir.startswith("checkpoints/hybridrl/1000")
-    assert config.notices == ["trainer.logger is ignored: metrics go to the console and to metrics.jsonl."]
+    assert config.trainer.logger == ["console", "wandb"] and not config.notices
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from hybridrl.trainer.checkpoints.states import Stateful, States
 from hybridrl.trainer.checkpoints.store import BEST, LATEST, Store, name_of
 from hybridrl.trainer.console import say
 from hybridrl.trainer.failures import is_loss, is_out_of_memory
-from hybridrl.trainer.run_folder import CONFIG, METRICS, RunFolder
+from hybridrl.trainer.records import CONFIG, GROUPS, METRICS, TENSORBOARD
+from hybridrl.trainer.run_folder import RunFolder
 
 
 class Checkpoints:
@@ -96,7 +97,7 @@ class Checkpoints:
             history = list(self.folder.history(self.last))
         for store in filter(None, (self._local, self._remote)):
             names = [name_of(n) for n in store.steps() if n > step or not own]
-            names += [] if own or self.begun else [CONFIG, METRICS, LATEST, BEST, PUSHED]
+            names += [] if own or self.begun else [CONFIG, METRICS, GROUPS, TENSORBOARD, LATEST, BEST, PUSHED]
             if (aside := store.set_aside(names)) and (origin or self._options.resume_mode == "disable"):
                 say(f"What {store} held of {'later steps' if own else 'an earlier run'} is now in {aside}.")
             if origin and origin.store.is_same(store) and origin.name in names:
