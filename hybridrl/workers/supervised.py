@@ -1,0 +1,24 @@
+"""A model that learns from examples, with no rollout beside it."""
+
+from hybridrl.config import Config
+from hybridrl.config.plan import update_limit
+from hybridrl.engine.base import TOKEN_COLUMNS
+from hybridrl.protocol import DataProto
+from hybridrl.single_controller import Dispatch, register
+from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of, vision_options
+
+
+class SupervisedWorker(ModelWorker):
+    """Its softmax is over every row of the output layer, as that of whatever will run the saved model."""
+
+    def __init__(self, config: Config) -> None:
+        model, actor = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
+        self.tokenizer = tokenizer_of(model)
+        layout, limit = layout_of(actor, actor.strategy), update_limit(actor, config.trainer.device)
+        super().__init__(config, model, layout, actor.optim, limit, **vision_options(config, actor))
+
+    @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["ref_log_prob"])
+    def compute_ref_log_prob(self, batch: DataProto) -> DataProto:
+        """Under LoRA: the log-probs of the base model."""
+        with self.engine.without_adapter():
+            return self.infer(batch, ref_log_prob="log_probs")
