@@ -10,7 +10,6 @@ import numpy as np
 from tqdm import tqdm
 
 from hybridrl.config.examples import ExamplesConfig
-from hybridrl.data.dataset import _select
 from hybridrl.data.encoding import truncate
 from hybridrl.data.errors import DataError
 from hybridrl.data.example_tokens import Encoder, Tokens
@@ -46,10 +45,12 @@ class SupervisedDataset:
         self.layouts: Counter[str] = Counter()  # How rows were read, in words.
         self.dropped: Counter[str] = Counter()  # By the reason.
         key, encode, blank = f"{section}.{split}_files", Encoder(tokenizer, config, processor, seq2seq), []
-        rows = _select(
-            lambda: enumerate(read_records(files, key, split)), config[f"{split}_max_samples"], config.shuffle, seed
-        )
-        for _, (origin, raw) in tqdm(rows, key, unit=" rows", delay=3, disable=None, leave=False):
+        rows = read_records(files, key, split)
+        if (limit := config[f"{split}_max_samples"]) > 0:
+            size = sum(1 for _ in read_records(files, key, split))
+            picked = set((np.random.default_rng(seed).permutation(size) if config.shuffle else range(size))[:limit])
+            rows = (row for index, row in enumerate(rows) if index in picked)
+        for origin, raw in tqdm(rows, key, unit=" rows", delay=3, disable=None, leave=False):
             example = parse_example(raw, origin, config, section, processor is not None)
             if any(map(_is_blank, example.replies)):
                 if not example.prompt and len(example.replies) == 1 and isinstance(example.prompt, str):
