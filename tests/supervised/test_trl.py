@@ -14,6 +14,7 @@ MARKED = (
     "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+RATE = 100  # So that even DFT's small gradient is not lost in the rounding of the weights.
 COMPLETIONS = [{"prompt": [user(p)], "completion": [assistant(a)]} for p, a, _ in TRIPLES]
 
 
@@ -33,7 +34,7 @@ def assert_as_trl(run, folder, path, rows, kind, options, reference=None):
     (ours,) = run.series("train/loss")
     print(f"{kind} {options}: TRL {loss.item():.7f}, off by {abs(ours - loss.item()):.1e}")
     assert ours == pytest.approx(loss.item(), abs=1e-5, rel=0)
-    assert relative_error(run.change(path), {k: -0.1 * p.grad for k, p in model.named_parameters()}) < 1e-3
+    assert relative_error(run.change(path), {k: -RATE * p.grad for k, p in model.named_parameters()}) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def assert_as_trl(run, folder, path, rows, kind, options, reference=None):
 )
 def test_sft(tmp_path, tiny, rows, ours, theirs):
     model = tiny(vocab_size=272)  # More rows than the tokenizer has tokens, as in many real models.
-    assert_as_trl(fit(tmp_path, model, rows, *ours), tmp_path, model, rows, "SFT", theirs)
+    assert_as_trl(fit(tmp_path, model, rows, f"optim.lr={RATE}", *ours), tmp_path, model, rows, "SFT", theirs)
 
 
 @pytest.mark.parametrize(
@@ -71,5 +72,5 @@ def test_sft(tmp_path, tiny, rows, ours, theirs):
 )
 def test_dpo(tmp_path, tiny, rows, ours, theirs):
     model, reference = tiny(vocab_size=272), tiny(vocab_size=272, seed=1)  # With equal ones, every margin would be 0.
-    run = fit(tmp_path, model, rows, f"ref.model.path={reference}", *ours)
+    run = fit(tmp_path, model, rows, f"ref.model.path={reference}", f"optim.lr={RATE}", *ours)
     assert_as_trl(run, tmp_path, model, rows, "DPO", theirs, reference)
