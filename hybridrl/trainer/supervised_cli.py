@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from typing import Any
 
 from hybridrl.trainer.cli import run
 
@@ -33,7 +32,7 @@ _OF_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MA
 
 
 def main(method: str, variant: str = "") -> None:
-    """The schema is `config.supervised`'s `<variant><method>Config`. It is loaded late, to keep `--help` quick."""
+    """`method` is SFT or DPO. `variant` picks a config with other defaults."""
     argv = sys.argv[1:]
     if "TORCHELASTIC_RUN_ID" in os.environ:  # One process drives, and starts as many workers as torchrun did.
         if os.environ["LOCAL_RANK"] != "0":
@@ -46,13 +45,6 @@ def main(method: str, variant: str = "") -> None:
         argv = [*argv, f"trainer.n_gpus_per_node={workers}"]
         for name in list(filter(_OF_TORCHRUN.fullmatch, os.environ)):
             del os.environ[name]
-    if {"-h", "--help"} & set(argv):
-        return run(argv=argv, usage=_USAGE[method] + _SHARED)
-    from hybridrl.config import supervised
-
-    def trainer(config: Any) -> Any:  # A mistyped key does not wait for the back ends.
-        from hybridrl.trainer.supervised import DPOTrainer, SFTTrainer
-
-        return {"SFT": SFTTrainer, "DPO": DPOTrainer}[method](config)
-
-    run(trainer, schema=getattr(supervised, f"{variant}{method}Config"), argv=argv)  # type: ignore[arg-type]
+    trainer = f"hybridrl.trainer.supervised.{method}Trainer"
+    schema = f"hybridrl.config.supervised.{variant}{method}Config"
+    run(trainer, schema=schema, argv=argv, usage=_USAGE[method] + _SHARED)
