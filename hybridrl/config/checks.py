@@ -44,6 +44,7 @@ def check(config: Config) -> None:
         raise ConfigError("trainer.val_only needs data.val_files.")
     trainer.check(validates=bool(config.data.validation))
     trainer.check_tracking(config.notices)
+    config.warmup.check()
     roles.actor.checkpoint.check("actor_rollout_ref.actor.checkpoint")
     config.critic.checkpoint.check("critic.checkpoint")
     if "://" in trainer.default_local_dir:

@@ -16,6 +16,9 @@ _STEP_LINE = {
     "actor/kl_loss": "kl {:.4f}",
     "critic/vf_loss": "value loss {:.3f}",
     "actor/grad_norm": "grad {:.2f}",
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.2f}",
+    "train/grad_norm": "grad {:.2f}",
     "timing_s/step": "{:.1f} s",
 }
 

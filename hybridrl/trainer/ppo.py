@@ -30,6 +30,7 @@ from hybridrl.trainer.schedule import Schedule
 from hybridrl.trainer.source import ExperienceSource, SyncSource
 from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
 from hybridrl.trainer.validation import validate
+from hybridrl.trainer.warmup import add_warmup
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
 from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
@@ -53,7 +54,7 @@ class PPOTrainer(Trainer):
         batch = self.resample(batch)
         if self.critic:
             metrics |= self.update_critic(batch)
-        if self.global_step >= self.config.trainer.critic_warmup:
+        if self.global_step - self.config.warmup.steps >= self.config.trainer.critic_warmup:
             metrics |= self.update_actor(batch)
         with self.recorder.timed("update_weights"):
             self.resharding.sync()
@@ -104,7 +105,8 @@ class PPOTrainer(Trainer):
         """This step's updates of a model that learns beside the actor."""
         with self.recorder.timed(f"update_{name}"):
             minis = deal(batch, role, self.config.actor_rollout_ref.rollout.n, self.seed(1))
-            lr = role.optim.lr_at(self.global_step, self.total_steps)
+            waited = self.config.warmup.steps
+            lr = role.optim.lr_at(self.global_step - waited, self.total_steps - waited)
             return run_updates(name, group, (mini.of(batch, loss) for mini in minis), loss, lr)
 
     def update_actor(self, batch: DataProto) -> Metrics:
@@ -125,7 +127,8 @@ class PPOTrainer(Trainer):
                 old = self.actor_rollout.compute_log_prob(batch[rows]).get()
                 for part, mini in zip(parts[own_first:], minis[own_first:], strict=True):
                     part.union(old[np.searchsorted(rows, mini.rows)])
-        waited = max(0, self.config.trainer.critic_warmup - 1)  # The actor's schedule starts with its first update.
+        # The actor's schedule starts with its first update by RL.
+        waited = self.config.warmup.steps + max(0, self.config.trainer.critic_warmup - 1)
         lr = roles.actor.optim.lr_at(self.global_step - waited, self.total_steps - waited)
         with self.recorder.timed("update_actor"):
             metrics = run_updates("actor", self.actor_rollout, parts, loss, lr)
@@ -153,6 +156,7 @@ class PPOTrainer(Trainer):
         self.total_steps = config.trainer.total_training_steps or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
         self.checkpoints.expect("data", prompts.source, prompts.identity())
+        add_warmup(self)
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         self._rules = None
