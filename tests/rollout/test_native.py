@@ -15,15 +15,13 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import RolloutConfig
-from hybridrl.engine.attention import LayerSpec
 from hybridrl.engine.hf_model import distinct_weights
-from hybridrl.engine.packing import pack
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout import GenerationRequest, SamplingParams
 from hybridrl.rollout.base import weight_checksum
 from hybridrl.rollout.native import NativeRollout
-from hybridrl.rollout.native.cache import KVCache, Shape
 from hybridrl.rollout.native.decoder import FusedDecoder
+from hybridrl.rollout.native.graphs import Graphs
 from hybridrl.rollout.native.runner import ModelCacheRunner
 from hybridrl.rollout.seeds import derive_seed, uniform
 from tests.tiny import FAMILIES, VOCAB, tiny_model, tiny_tokenizer
@@ -46,6 +44,19 @@ def run(rollout, requests):
 
 def groups(params, n=3):
     return [GenerationRequest(p, params, i, str(i)) for i, (p, _) in enumerate(itertools.product(PROMPTS, range(n)))]
+
+
+def watch(rollout):
+    """A list that will hold, for each forward pass, its count of tokens and whether it decodes."""
+    forward, fed = rollout.runner.forward, []
+    rollout.runner.forward = lambda tokens, *rest: fed.append((len(tokens), rest[-1] is None)) or forward(tokens, *rest)
+    return fed
+
+
+def assert_plain(model, requests, results):
+    for request, result in zip(requests, results, strict=True):
+        expected = plain_log_probs(model, request.prompt_ids, result.token_ids)
+        assert result.log_probs == pytest.approx(expected, abs=2e-4)
 
 
 @torch.no_grad()
@@ -108,7 +119,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_budget(tiny):
 
     def watched(tokens):
         logits, cache = decode(tokens), tight.runner.cache
-        held.append(sum(x.nbytes for s in (cache.prompts, cache.responses) for p in s.layers.values() for x in p))
+        held.append(sum(x[:, 1:].nbytes for pair in cache.layers.values() for x in pair))
         return logits
 
     tight.runner.decode = watched
@@ -120,14 +131,67 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_budget(tiny):
 
 
 def test_no_token_is_computed_twice_and_finished_sequences_make_room(tiny):
-    rollout, fed = start(tiny, max_num_seqs=9), []
-    forward = rollout.runner.forward
-    rollout.runner.forward = lambda tokens, *rest: fed.append((len(tokens), rest[-1] is None)) or forward(tokens, *rest)
+    fed = watch(rollout := start(tiny, max_num_seqs=9))
     results = run(rollout, groups(SamplingParams(30, stop_token_ids=STOPS)))
     assert sum(n for n, decoding in fed if decoding) == sum(len(result.token_ids) - 1 for result in results)
     assert sum(n for n, decoding in fed if not decoding) < sum(map(len, PROMPTS))
     admissions = [i for i, (_, decoding) in enumerate(fed) if not decoding and i]
     assert any(fed[i + 1][0] > 3 for i in admissions)  # A new group joined others that were still running.
+
+
+def test_a_prefix_that_a_running_prompt_has_is_not_computed_again(tiny):
+    fed = watch(rollout := start(tiny, max_num_batched_tokens=1))
+    prompts = [[*range(3, 103), *own] for own in ([7, 8], [9], [], [7, 8, 9])]
+    requests = [GenerationRequest(prompt, SamplingParams(4), i) for i, prompt in enumerate(prompts)]
+    assert_plain(tiny_model(), requests, run(rollout, requests))
+    assert [n for n, decoding in fed if not decoding] == [102, 1, 1, 1]
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_a_next_turn_computes_only_its_new_tokens_until_the_weights_change(tiny, family):
+    fed = watch(rollout := start(tiny, family))
+
+    def play(requests, seed):
+        fed.clear()
+        assert_plain(tiny_model(family, seed), requests, results := run(rollout, requests))
+        turns = zip(requests, results, strict=True)
+        return [replace(r, prompt_ids=[*r.prompt_ids, *own.token_ids, 60, 61]) for r, own in turns], fed[0][0]
+
+    first = groups(SamplingParams(9), n=2)[:8]
+    second, computed = play(first, 0)
+    assert play(first, 0) == (second, computed)  # What came before a first turn changes nothing.
+    third, computed = play(second, 0)
+    assert computed == 3 * len(first)
+    rollout.load_weights(distinct_weights(tiny_model(family, 1)), 1)
+    assert play(third, 1)[1] > 20 * len(first)
+
+
+def test_turns_are_right_when_a_small_cache_forgets_some_of_them(tiny):
+    rollout, model = start(tiny, kv_cache_mb=150 * 256 / 2**20), tiny_model()
+    requests = groups(SamplingParams(8, stop_token_ids=STOPS), n=2)
+    for _ in range(4):
+        assert_plain(model, requests, results := run(rollout, requests))
+        turns = zip(requests, results, strict=True)
+        requests = [replace(r, prompt_ids=[*r.prompt_ids, *own.token_ids[: 2 + r.seed]]) for r, own in turns][::-1]
+
+
+def test_padded_steps_in_bursts_give_the_same_responses(tiny):
+    """A GPU's way of decoding, with a function over the fixed inputs in place of its graph."""
+
+    class Rerun(Graphs):
+        def _capture(self, step, rows):
+            step()
+            return step
+
+    rollout, decode = start(tiny, "qwen2"), tiny_tokenizer().decode
+    requests = groups(SamplingParams(21, stop_token_ids=STOPS[:12])) + groups(SamplingParams(13, 0.7, top_p=0.9), n=1)
+    requests += groups(SamplingParams(30, stop=tuple(decode([token]) for token in range(40, 60))), n=1)
+    expected = run(rollout, requests)
+    rollout.runner.graphs, rollout.burst = Rerun(rollout.device), 8
+    for result, alone in zip(run(rollout, requests), expected, strict=True):
+        assert replace(result, log_probs=alone.log_probs) == alone
+        assert result.log_probs == pytest.approx(alone.log_probs, abs=1e-4)
+    assert len({len(result.token_ids) for result in expected}) > 8
 
 
 def test_tokens_that_the_tokenizer_lacks_are_never_drawn(tiny):
@@ -195,16 +259,3 @@ def test_streams_are_uniform_and_independent():
     first, second = uniform(seeds, 0), uniform(seeds, 1)
     assert stats.kstest(first, "uniform").pvalue > 1e-3
     assert abs(np.corrcoef([first, second, np.roll(first, 1)]) - np.eye(3)).max() < 0.05
-
-
-def test_decoding_in_bfloat16_tells_keys_apart_when_scores_are_large():
-    """Qwen2's keys have a large part in common, which cancels in the softmax unless the scores were rounded."""
-    q, k, v = torch.randn(3, 9, 2, 16, generator=torch.Generator().manual_seed(0))
-    q[..., 0], k[..., 0] = 16, 128
-    q, k, v = (x.bfloat16() for x in (q, k, v))
-    cache, spec = KVCache(torch.device("cpu")), LayerSpec(0, 0.25)
-    cache.admit(pack([np.arange(8)]), [1], Shape(1, 8, 1, 1))(q[:8], k[:8], v[:8], spec)
-    expected = torch.einsum(
-        "hk,khd->hd", (torch.einsum("hd,khd->hk", q[8].double(), k.double()) / 4).softmax(-1), v.double()
-    )
-    torch.testing.assert_close(cache.advance()[1](q[8:], k[8:], v[8:], spec)[0].double(), expected, atol=0.03, rtol=0)

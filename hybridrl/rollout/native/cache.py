@@ -1,173 +1,208 @@
-"""The KV cache: one slot for each prompt, shared by its group, and one for each response."""
+"""The paged KV cache. A page, or cell, holds one token, so sequences share exactly what they have in common."""
 
-import functools
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hybridrl.engine.attention import Attend, LayerSpec, TreeAttention, additive_mask, soft_cap
 from hybridrl.engine.packing import Stream
+from hybridrl.rollout.native.kernels.plain import DECODE_TILE, PREFILL_TILE, upload
 
 
-class Shape(NamedTuple):
-    """Room for this many prompts and responses, of these lengths."""
+class Room(NamedTuple):
+    budgets: Sequence[int]  # For each new group, the most tokens that one of its sequences may draw.
+    wanted: int  # The tokens that the cache should hold: at least each running prompt in full, and each budget.
+    limit: int
 
-    prompts: int = 0
+
+class Pass(NamedTuple):
+    """The rows of a forward pass, as in `Plan`, on the host."""
+
+    positions: np.ndarray
+    cells: np.ndarray
+    tiles: np.ndarray
+
+
+class _Text(NamedTuple):
+    """Tokens that the cache holds."""
+
+    key: bytes  # They sort as the tokens do.
+    cells: np.ndarray
     prompt_length: int = 0
-    responses: int = 0
-    response_length: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_length + self.responses * self.response_length
 
 
-class Slots:
-    """Keys and values of each layer, as `(slots, heads, length, size)`. A layer is made when it is first written."""
+class _Sequence(NamedTuple):
+    prompt: _Text  # One object for a whole group.
+    cells: np.ndarray
 
-    def __init__(self) -> None:
-        self.count = self.length = 0
-        self.layers: dict[int, list[torch.Tensor]] = {}
 
-    def resize(self, count: int, length: int) -> None:
-        if (count, length) == (self.count, self.length):
-            return
-        kept = np.s_[: min(count, self.count), :, : min(length, self.length)]
-        self.count, self.length = count, length
-        for pair in self.layers.values():
-            for i, old in enumerate(pair):
-                pair[i] = old.new_zeros(count, old.shape[1], length, old.shape[3])
-                pair[i][kept] = old[kept]
+def _key(tokens: Sequence[int] | np.ndarray) -> bytes:
+    return np.asarray(tokens, ">u4").tobytes()
 
-    def cells(self, slots: np.ndarray, positions: np.ndarray, heads: int) -> np.ndarray:
-        """Where each head of these tokens lies, among a layer's vectors."""
-        return ((slots[:, None] * heads + np.arange(heads)) * self.length + positions[:, None]).ravel()
 
-    def write(self, layer: int, cells: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-        if layer not in self.layers:
-            self.layers[layer] = [x.new_zeros(self.count, x.shape[1], self.length, x.shape[2]) for x in (k, v)]
-        for stored, new in zip(self.layers[layer], (k, v), strict=True):
-            stored.flatten(0, 2).index_copy_(0, cells, new.flatten(0, 1))
+def _common(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
 
-    def compact(self, alive: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Fill the holes with the last living slots, so that the living come first. Returns their old numbers."""
-        order = np.arange(alive.sum())
-        holes = np.flatnonzero(~alive[: len(order)])
-        order[holes] = np.flatnonzero(alive[len(order) :]) + len(order)
-        for hole in holes:
-            for pair in self.layers.values():
-                for stored in pair:
-                    stored[hole, :, : lengths[order[hole]]] = stored[order[hole], :, : lengths[order[hole]]]
-        return order
+
+def _neighbours(keys: list[bytes], key: bytes) -> list[tuple[bytes, int]]:
+    """Those of the sorted `keys` that may have most tokens in common with `key`, and how many."""
+    at, tokens = bisect_left(keys, key), np.frombuffer(key, np.uint32)
+    return [(other, _common(tokens, np.frombuffer(other, np.uint32))) for other in keys[max(0, at - 1) : at + 1]]
+
+
+def _trunks(prompts: Sequence[np.ndarray], sizes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For each group, the first group with which it reads its first cells, and how many those are.
+
+    A group's trunk is its prompt. Lone sequences, as after an update or in a later turn, share one with neighbours.
+    """
+    leaders, lengths = np.arange(len(sizes)), np.array([len(prompt) for prompt in prompts])
+    for i in range(1, len(sizes)):
+        leader = leaders[i - 1]
+        if sizes[i] == sizes[leader] == 1 and (run := i - leader) < DECODE_TILE:
+            common = _common(prompts[leader][: lengths[leader]], prompts[i])
+            if run * common > (run - 1) * lengths[leader]:  # It saves more reads than before.
+                leaders[i], lengths[leader] = leader, common
+    return leaders, lengths[leaders]
 
 
 class KVCache:
+    """The running sequences stay in the order admitted. Finished ones are kept until their cells are needed."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.prompts, self.responses = Slots(), Slots()
-        self.prompt_lengths = np.zeros(0, np.int64)
-        self.prompt_of = np.zeros(0, np.int64)  # For each response, as is the next.
-        self.lengths = np.zeros(0, np.int64)
+        self.layers: dict[int, list[torch.Tensor]] = {}  # Keys and values, as `(heads, cells, size)`.
+        self.table = torch.zeros(1, dtype=torch.int64, device=device)  # The cells of each prompt, then each response.
+        self.clear()
 
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def clear(self) -> None:
+        """Forget all tokens. The memory stays where it is."""
+        self._users = np.zeros(len(self.table), np.int32)
+        self._users[0] = 1  # For the rows that only pad a batch.
+        self._running: list[_Sequence] = []
+        self._finished: dict[bytes, _Text] = {}  # The oldest first.
+        self._finished_keys: list[bytes] = []
+        self._listed = np.zeros(0, np.int64)
+        # For each running sequence: its trunk's number, the lengths of that trunk and of the rest of its tokens,
+        # and where the table lists each.
+        self._spans = np.zeros((0, 5), np.int64)
+        self._tiles: np.ndarray | None = None
 
-    def admit(self, stream: Stream, sizes: Sequence[int], shape: Shape) -> Attend:
-        """Take slots for new groups. Returns the attention for their prefill, which also fills the prompts' slots."""
-        self.prompts.resize(shape.prompts, shape.prompt_length)
-        self.responses.resize(shape.responses, shape.response_length)
-        lengths = np.array([len(path) for path in stream.paths])
-        new = len(self.prompt_lengths) + np.arange(len(sizes))
-        self.prompt_lengths = np.concatenate([self.prompt_lengths, lengths])
-        self.prompt_of = np.concatenate([self.prompt_of, np.repeat(new, sizes)])
-        self.lengths = np.concatenate([self.lengths, np.zeros(sum(sizes), np.int64)])
-        tokens = np.concatenate(stream.paths)
-        source, slots, positions = self.tensor(tokens), np.repeat(new, lengths), stream.positions[tokens]
-        cells = functools.cache(lambda heads: self.tensor(self.prompts.cells(slots, positions, heads)))
-        tree = TreeAttention(stream)
+    def layer(self, index: int, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+        if index not in self.layers:
+            self.layers[index] = [x.new_zeros(x.shape[1], len(self.table), x.shape[2]) for x in (k, v)]
+        return self.layers[index]
 
-        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
-            self.prompts.write(spec.layer, cells(k.shape[1]), k[source], v[source])
-            return tree(q, k, v, spec)
+    def admit(self, stream: Stream, sizes: Sequence[int], room: Room, reuse: bool) -> tuple[np.ndarray, Pass]:
+        """Take cells for new groups. Returns which tokens of the stream must be computed, and the pass that does."""
+        self._grow(room)
+        keys = [_key(stream.tokens[path]) if reuse else b"" for path in stream.paths]
+        cells = self._known(stream, keys) if reuse else np.zeros(len(stream.tokens), np.int64)
+        known, fresh = cells[cells > 0], np.flatnonzero(cells == 0)
+        budgets = np.repeat(room.budgets, sizes)
+        self._users[known] += 1  # So that making room spares them.
+        cells[fresh], *own = np.split(self._take(len(fresh) + budgets.sum()), np.cumsum([len(fresh), *budgets[:-1]]))
+        self._users[known] -= 1
+        prompts = [_Text(key, cells[path]) for key, path in zip(keys, stream.paths, strict=True)]
+        leaders, trunks = _trunks([prompt.cells for prompt in prompts], sizes)
+        spans = np.zeros((len(sizes), 5), np.int64)
+        spans[:, 0], spans[:, 1] = leaders + self._spans[:, 0].max(initial=0) + 1, trunks
+        spans[:, 2] = [len(path) for path in stream.paths] - trunks
+        self._spans = np.concatenate([self._spans, spans.repeat(sizes, 0)])
+        for group, response in zip(np.repeat(np.arange(len(sizes)), sizes), own, strict=True):
+            self._running.append(_Sequence(prompts[group], response))
+            self._users[prompts[group].cells] += 1
+            self._users[response] += 1
+        self._list()
 
-        return attend
+        # A tile is a run of new tokens within one prompt, and sees that prompt's cells up to its own.
+        lists = np.empty(len(cells), np.int64)
+        for path, offset in zip(stream.paths, self._spans[np.cumsum(sizes) - 1 - len(own), 3], strict=True):
+            lists[path] = offset
+        positions = stream.positions[fresh]
+        first, rows = _runs(lists[fresh], PREFILL_TILE)
+        tiles = np.stack([first, rows, lists[fresh[first]], 0 * first, positions[first + rows - 1] + 1], 1)
+        return fresh, Pass(positions, cells[fresh], tiles[None])
 
-    def advance(self) -> tuple[torch.Tensor, Attend]:
-        """Make each response a token longer. Returns the new tokens' positions, and the attention for them."""
-        attend = _DecodeAttention(self)
-        positions = self.tensor(self.prompt_lengths[self.prompt_of] + self.lengths)
-        self.lengths = self.lengths + 1
-        return positions, attend
+    def _known(self, stream: Stream, keys: list[bytes]) -> np.ndarray:
+        """For each token, the cell that already holds it, or 0."""
+        cells = np.zeros(len(stream.tokens), np.int64)
+        running = {sequence.prompt.key: sequence.prompt for sequence in self._running}
+        running_keys = sorted(running)
+        for key, path in zip(keys, stream.paths, strict=True):
+            found = [running[other].cells[:common] for other, common in _neighbours(running_keys, key)]
+            for other, common in _neighbours(self._finished_keys, key):
+                # Only for a later turn. Otherwise a batch's rounding would depend on whether a validation preceded it.
+                if len(path) > (text := self._finished[other]).prompt_length <= common:
+                    found.append(text.cells[:common])
+            longest = max(found, key=len, default=path[:0])
+            cells[path[: len(longest)]] = longest
+        cells[[path[-1] for path in stream.paths]] = 0  # Their logits are needed.
+        return cells
 
-    def keep(self, alive: np.ndarray) -> np.ndarray:
-        """Free the other responses, and prompts left without any. Returns the old numbers of those that remain."""
-        order = self.responses.compact(alive, self.lengths)
-        self.lengths, prompt_of = self.lengths[order], self.prompt_of[order]
-        prompts = self.prompts.compact(np.isin(np.arange(len(self.prompt_lengths)), prompt_of), self.prompt_lengths)
-        renumbered = np.zeros_like(self.prompt_lengths)
-        renumbered[prompts] = np.arange(len(prompts))
-        self.prompt_lengths, self.prompt_of = self.prompt_lengths[prompts], renumbered[prompt_of]
-        return order
+    def _grow(self, room: Room) -> None:
+        if (old := len(self.table)) > room.wanted:
+            return
+        size = 1 + max(room.wanted, min(room.limit, old * 5 // 4))
+        self.table, self._users = self.table.new_zeros(size), np.pad(self._users, (0, size - old))
+        for pair in self.layers.values():
+            pair[:] = (torch.nn.functional.pad(x, (0, 0, 0, size - old)) for x in pair)
+
+    def _take(self, count: int) -> np.ndarray:
+        missing = count - np.count_nonzero(self._users == 0)
+        while missing > 0:
+            text = self._finished.pop(next(iter(self._finished)))
+            del self._finished_keys[bisect_left(self._finished_keys, text.key)]
+            self._users[text.cells] -= 1
+            missing -= np.count_nonzero(self._users[text.cells] == 0)
+        return np.flatnonzero(self._users == 0)[:count]
+
+    def _list(self) -> None:
+        lists, size, prompt, start = [], 0, None, 0
+        for span, sequence in zip(self._spans, self._running, strict=True):
+            if sequence.prompt is not prompt:
+                prompt, start, size = sequence.prompt, size, size + len(sequence.prompt.cells)
+                lists.append(prompt.cells)
+            span[3:] = start, size - len(sequence.prompt.cells) + span[1]
+            lists.append(sequence.cells)
+            size += len(sequence.cells)
+        self._listed, self._tiles = np.concatenate(lists), None
+        self.table[:size] = upload(self._listed, self.device)
+
+    def advance(self) -> Pass:
+        """Make each response a token longer. A group's queries meet their trunk in one tile, which reads it once."""
+        trunks, shared, lengths, trunks_at, rest_at = self._spans.T
+        if self._tiles is None:
+            self._tiles = np.zeros((2, len(lengths), 5), np.int64)
+            first, rows = _runs(trunks, DECODE_TILE)
+            self._tiles[0, : len(first)] = np.stack([first, rows, trunks_at[first], 0 * first, shared[first]], 1)
+            self._tiles[1, :, :4] = np.stack([np.arange(len(lengths)), np.ones_like(lengths), rest_at, shared], 1)
+        step = Pass(shared + lengths, self._listed[rest_at + lengths], self._tiles)
+        lengths += 1
+        self._tiles[1, :, 4] = lengths
+        return step
+
+    def keep(self, alive: np.ndarray, responses: Sequence[Sequence[int]] = ()) -> None:
+        """Drop the other sequences. With the `responses` that they drew, they are remembered for a next turn."""
+        for i, row in enumerate(np.flatnonzero(~alive)):
+            prompt, own = self._running[row]
+            if responses and prompt.key:
+                fed = responses[i][:-1]
+                text = _Text(prompt.key + _key(fed), np.append(prompt.cells, own[: len(fed)]), len(prompt.cells))
+                if self._finished.setdefault(text.key, text) is text:
+                    insort(self._finished_keys, text.key)
+                    self._users[text.cells] += 1
+            self._users[prompt.cells] -= 1
+            self._users[own] -= 1
+        self._running = [self._running[row] for row in np.flatnonzero(alive)]
+        self._spans, self._tiles = self._spans[alive], None
 
 
-class _Routes(NamedTuple):
-    """Indices over (row, head) pairs: into the cache, into the order (prompt, head, member), and back from it."""
-
-    cells: torch.Tensor
-    to_groups: torch.Tensor
-    to_rows: torch.Tensor
-
-
-class _DecodeAttention:
-    """One new token for each response. A group's queries meet their prompt's keys in one product, reading them once."""
-
-    def __init__(self, cache: KVCache) -> None:
-        self.cache, self.lengths = cache, cache.lengths
-        own, shared = cache.lengths[:, None], cache.prompt_lengths[cache.prompt_of, None]
-        self.prompt_span, self.own_span = int(shared.max()), int(own.max()) + 1
-        in_prompt = np.arange(self.prompt_span)
-        # How far each key lies behind the query; negative where a slot holds no key.
-        self.distance = np.hstack(
-            [np.where(in_prompt < shared, shared + own - in_prompt, -1), own - np.arange(self.own_span)]
-        )
-        self.masks: dict[int | None, torch.Tensor] = {}
-        self.routes: dict[int, _Routes] = {}
-
-    def _route(self, heads: int) -> _Routes:
-        prompt_of = self.cache.prompt_of
-        rows, sizes, member = np.arange(len(prompt_of)), np.bincount(prompt_of), np.empty_like(prompt_of)
-        member[np.argsort(prompt_of, kind="stable")] = rows - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        to_rows = ((prompt_of[:, None] * heads + np.arange(heads)) * sizes.max() + member[:, None]).ravel()
-        to_groups = np.zeros(len(sizes) * heads * sizes.max(), np.int64)  # Spare places are never read back.
-        to_groups[to_rows] = np.arange(len(to_rows))
-        cells = self.cache.responses.cells(rows, self.lengths, heads)
-        return _Routes(*map(self.cache.tensor, (cells, to_groups, to_rows)))
-
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
-        rows, heads = k.shape[:2]
-        if heads not in self.routes:
-            self.routes[heads] = self._route(heads)
-        if spec.window not in self.masks:
-            visible = (self.distance >= 0) & (self.distance < (spec.window or np.inf))
-            self.masks[spec.window] = additive_mask(visible[:, None], q)
-        routes, prompts = self.routes[heads], len(self.cache.prompt_lengths)
-        self.cache.responses.write(spec.layer, routes.cells, k, v)
-        own_k, own_v = (x[:rows, :, : self.own_span].flatten(0, 1) for x in self.cache.responses.layers[spec.layer])
-        prompt_k, prompt_v = (
-            x[:prompts, :, : self.prompt_span].flatten(0, 1) for x in self.cache.prompts.layers[spec.layer]
-        )
-
-        def by_group(x: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
-            product = torch.bmm(x.index_select(0, routes.to_groups).view(len(shared), -1, x.shape[2]), shared)
-            return product.view(-1, x.shape[1], shared.shape[2]).index_select(0, routes.to_rows)
-
-        # In float32, as fused kernels do: some models' scores are so large that bfloat16 cannot tell keys apart.
-        q = (q.float() * spec.scale).reshape(rows * heads, -1, q.shape[2])
-        scores = soft_cap(
-            torch.cat([by_group(q, prompt_k.float().mT), torch.bmm(q, own_k.float().mT)], -1), spec.softcap
-        )
-        scores.view(rows, -1, scores.shape[2]).add_(self.masks[spec.window])
-        on_prompt, on_own = scores.softmax(-1).to(v.dtype).split([self.prompt_span, self.own_span], -1)
-        return by_group(on_prompt, prompt_v).baddbmm_(on_own, own_v).view(rows, -1, v.shape[2])
+def _runs(values: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of runs of equal values, cut to at most `longest`."""
+    index = np.arange(len(values))
+    began = np.maximum.accumulate(np.where(np.diff(values, prepend=-1) != 0, index, 0))
+    starts = np.flatnonzero((index - began) % longest == 0)
+    return starts, np.diff(starts, append=len(values))

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from hybridrl.config.rollout import RolloutConfig
 from hybridrl.engine import attention
 from hybridrl.engine.packing import Row, pack, pack_rows
 from hybridrl.engine.probe import disagreement, probe_rows
@@ -15,8 +16,11 @@ from hybridrl.engine.seq2seq import is_seq2seq
 from hybridrl.engine.vision import Vision, language_part, with_images
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest
-from hybridrl.rollout.native.cache import KVCache, Shape
+from hybridrl.rollout.native.cache import KVCache, Pass, Room
 from hybridrl.rollout.native.decoder import FAMILIES, LANGUAGE_PARTS, FusedDecoder
+from hybridrl.rollout.native.graphs import Graphs, padded_rows
+from hybridrl.rollout.native.kernels import available_kernels
+from hybridrl.rollout.native.kernels.plain import Kernels, Plan, upload
 from hybridrl.rollout.native.seq2seq import Seq2SeqRunner
 
 logger = logging.getLogger(__name__)
@@ -32,69 +36,101 @@ class Runner(Protocol):
     bytes_per_token: int
 
     def prefill(
-        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], room: Room, requests: Requests = ()
     ) -> torch.Tensor:
         """Admit `sizes[i]` sequences like `requests[i]` after `prompts[i]`. Returns the logits that follow each."""
 
     def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Where each prompt lies among the tokens that `prefill` runs."""
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
         """Feed each sequence a token. Returns the logits that follow."""
 
-    def keep(self, alive: np.ndarray) -> np.ndarray:
-        """Drop the other sequences. Returns the old numbers of those that remain, in their new order."""
+    def keep(self, alive: np.ndarray, responses: Sequence[Sequence[int]] = ()) -> None:
+        """Drop the other sequences, which drew `responses` since they were admitted."""
 
-    def clear(self, weights: bool = False) -> None:
-        """Drop all sequences, and with `weights` all that was derived from the weights."""
+    def clear(self, memory: bool = False) -> None:
+        """Drop all sequences and all that was derived from the weights; with `memory`, free what held them too."""
 
 
 class SharedPromptRunner:
     """All sequences in one batch, over our own cache."""
 
-    def __init__(self, forward: Forward, device: torch.device, vision: Vision | None = None) -> None:
-        self.forward, self.cache, self.bytes_per_token = forward, KVCache(device), 0
-        self.vision = vision
+    def __init__(
+        self,
+        forward: Forward,
+        kernels: Kernels,
+        device: torch.device,
+        vision: Vision | None = None,
+        graphs: Graphs | None = None,
+    ) -> None:
+        self.forward, self.kernels, self.device, self.vision, self.graphs = forward, kernels, device, vision, graphs
+        self.cache, self.bytes_per_token = KVCache(device), 0
+        self._projections = forward.projections if isinstance(forward, FusedDecoder) else []
         self.shifts = np.zeros(0, np.int64)  # For each sequence: under M-RoPE an image has fewer positions than tokens.
 
+    def _attention(self, positions: torch.Tensor, cells: torch.Tensor, tiles: torch.Tensor) -> attention.Attend:
+        plan = Plan(positions, cells, tiles, self.cache.table)
+        return lambda q, k, v, spec: self.kernels.attend(q, k, v, self.cache.layer(spec.layer, k, v), plan, spec)
+
     def prefill(
-        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], room: Room, requests: Requests = ()
     ) -> torch.Tensor:
         rows = [Row(prompt, len(prompt), np.arange(0)) for prompt in prompts]
         rows = with_images(self.vision, rows, [request.images for request in requests])
-        stream, tensor = pack_rows(rows, share=True), self.cache.tensor
-        attend = self.cache.admit(stream, sizes, shape)
-        last = np.array([path[-1] for path in stream.paths])
-        tokens, positions = tensor(stream.tokens), tensor(stream.positions)
+        stream, table = pack_rows(rows, share=True), self.cache.table
+        # The cache knows a token by its id alone, and has no record of its experts.
+        reuse = not any(request.images or request.with_routing for request in requests)
+        fresh, step = self.cache.admit(stream, sizes, room, reuse)
+        if self.graphs and self.cache.table is not table:
+            self.graphs.clear()
+        last = np.searchsorted(fresh, [path[-1] for path in stream.paths])
+        tokens, wanted, *plan = (upload(x, self.device) for x in (stream.tokens[fresh], last, *step))
+        positions, shifts = plan[0], [0] * len(sizes)
         if self.vision:
-            features, sources, places = self.vision.lay_out(rows, stream.paths, len(tokens))
-            inputs = self.vision.inputs(tokens[None], features, sources, places)
+            features, sources, places = self.vision.lay_out(rows, stream.paths, len(stream.tokens))
+            inputs = self.vision.inputs(tokens[None], features, sources[fresh], places[fresh])
             tokens, positions = inputs["inputs_embeds"][0], inputs["position_ids"].squeeze(-2)
             shifts = [places[path].max() + 1 - len(path) for path in stream.paths]
-            self.shifts = np.concatenate([self.shifts, np.repeat(shifts, sizes)])
-        logits = self.forward(tokens, positions, attend, tensor(last))
-        self.bytes_per_token = sum(x[0, :, 0].nbytes for pair in self.cache.prompts.layers.values() for x in pair)
+        self.shifts = np.append(self.shifts, np.repeat(shifts, sizes))
+        logits = self.forward(tokens, positions, self._attention(*plan), wanted)
+        self.bytes_per_token = sum(x[:, 0].nbytes for pair in self.cache.layers.values() for x in pair)
         return logits
 
     def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
         return pack(prompts).paths
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
-        positions, attend = self.cache.advance()
-        if self.vision:
-            positions = positions + self.cache.tensor(self.shifts)
-        return self.forward(self.cache.tensor(np.array(tokens)), positions, attend, None)
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        rows = padded_rows(len(tokens)) if self.graphs else len(tokens)
+        numbers = self._numbers(self.cache.advance(), rows)
+        if self.graphs:
+            return self.graphs.run(self._step, tokens, numbers, rows)
+        return self._step(tokens, upload(numbers, self.device))
 
-    def keep(self, alive: np.ndarray) -> np.ndarray:
-        order = self.cache.keep(alive)
-        if self.vision:
-            self.shifts = self.shifts[order]
-        return order
+    def _numbers(self, step: Pass, rows: int) -> np.ndarray:
+        """All that `_step` needs besides the tokens, in one array, so that it takes one copy."""
+        numbers, real = np.zeros((3 + 2 * 5, rows), np.int64), len(step.cells)
+        numbers[:3, :real] = step.positions + self.shifts, step.positions, step.cells
+        numbers[3:].reshape(2, rows, 5)[:, :real] = step.tiles
+        return numbers
 
-    def clear(self, weights: bool = False) -> None:
-        self.cache, self.shifts = KVCache(self.cache.device), self.shifts[:0]
-        if weights and isinstance(self.forward, FusedDecoder):
-            self.forward.forget_weights()
+    def _step(self, tokens: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        attend = self._attention(numbers[1], numbers[2], numbers[3:].view(2, -1, 5))
+        return self.forward(tokens, numbers[0], attend, None)
+
+    def keep(self, alive: np.ndarray, responses: Sequence[Sequence[int]] = ()) -> None:
+        self.cache.keep(alive, responses)
+        self.shifts = self.shifts[alive]
+
+    def clear(self, memory: bool = False) -> None:
+        self.cache.clear()
+        self.shifts = self.shifts[:0]
+        for projection in self._projections:
+            projection.packed = None
+        if memory:
+            self.cache = KVCache(self.device)
+            if self.graphs:
+                self.graphs.clear()
 
 
 class ModelCacheRunner:
@@ -113,7 +149,7 @@ class ModelCacheRunner:
         return torch.as_tensor(values, dtype=torch.int64, device=self.model.device)
 
     def prefill(
-        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], shape: Shape, requests: Requests = ()
+        self, prompts: Sequence[np.ndarray], sizes: Sequence[int], room: Room, requests: Requests = ()
     ) -> torch.Tensor:
         logits = []
         for prompt, size in zip(prompts, sizes, strict=True):
@@ -128,15 +164,15 @@ class ModelCacheRunner:
         ends = np.cumsum([len(prompt) for prompt in prompts])
         return np.split(np.arange(ends[-1]), ends[:-1])
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
-        parts = self._tensor(tokens)[:, None].split([size for _, size in self.groups])
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        parts = tokens[:, None].split([size for _, size in self.groups])
         outputs = (
             self.model(part, use_cache=True, **{self._cache: cache})
             for (cache, _), part in zip(self.groups, parts, strict=True)
         )
         return torch.cat([output.logits[:, -1] for output in outputs])
 
-    def keep(self, alive: np.ndarray) -> np.ndarray:
+    def keep(self, alive: np.ndarray, responses: Sequence[Sequence[int]] = ()) -> None:
         groups, self.groups, start = self.groups, [], 0
         for cache, size in groups:
             rows, start = np.flatnonzero(alive[start : start + size]), start + size
@@ -144,9 +180,8 @@ class ModelCacheRunner:
                 cache.reorder_cache(self._tensor(rows))
             if len(rows):
                 self.groups.append((cache, len(rows)))
-        return np.flatnonzero(alive)
 
-    def clear(self, weights: bool = False) -> None:
+    def clear(self, memory: bool = False) -> None:
         self.groups = []
 
 
@@ -158,7 +193,7 @@ def _plain_logits(model: Any, row: Row) -> torch.Tensor:
     return model(ids).logits[0, row.prompt_length - 1 :]
 
 
-def choose_runner(model: Any, vocab_size: int, tuned: bool, vision: Vision | None = None) -> Runner:
+def choose_runner(model: Any, vocab_size: int, config: RolloutConfig, vision: Vision | None = None) -> Runner:
     """The first route that passes a probe against the model's plain forward."""
     rows = probe_rows(vocab_size)
     steps = 3
@@ -167,14 +202,14 @@ def choose_runner(model: Any, vocab_size: int, tuned: bool, vision: Vision | Non
     def failure(runner: Runner) -> str | None:
         def run() -> torch.Tensor:
             prompts = [row.tokens[: row.prompt_length] for row in rows[::2]]
-            logits = [
-                runner.prefill(prompts, [2, 2], Shape(2, max(map(len, prompts)), 4, steps)).repeat_interleave(2, 0)
-            ]
-            logits += [runner.decode([row.tokens[row.prompt_length + t] for row in rows]) for t in range(steps - 1)]
+            size = sum(len(row.tokens) for row in rows)
+            logits = [runner.prefill(prompts, [2, 2], Room([steps] * 2, size, size)).repeat_interleave(2, 0)]
+            responses = upload(np.stack([row.tokens[row.prompt_length :] for row in rows], 1), model.device)
+            logits += [runner.decode(tokens).clone() for tokens in responses[: steps - 1]]
             return torch.stack(logits, 1).float().log_softmax(-1)
 
         reason = disagreement(run, plain.float().log_softmax(-1), model.dtype)
-        runner.clear()
+        runner.clear(memory=True)
         return reason
 
     def plugged(tokens: torch.Tensor, positions: torch.Tensor, attend: attention.Attend, wanted: Any) -> torch.Tensor:
@@ -187,15 +222,32 @@ def choose_runner(model: Any, vocab_size: int, tuned: bool, vision: Vision | Non
         if reason := failure(runner := Seq2SeqRunner(model)):
             raise HybridRLError(f"The native rollout cannot run {model.name_or_path}: with its own cache, {reason}.")
         return runner
+
+    def first_to_pass(tuned: bool) -> tuple[Runner, str | None]:
+        reasons: list[str] = []
+        for kernels in available_kernels(model.device.type, model.dtype):
+            forward = FusedDecoder(model, kernels) if tuned else plugged
+            captured = isinstance(forward, FusedDecoder) and forward.capturable and not config.enforce_eager
+            graphs = Graphs(model.device) if captured else None
+            if not (reason := failure(runner := SharedPromptRunner(forward, kernels, model.device, vision, graphs))):
+                if reasons:
+                    logger.warning("%s generates with PyTorch's kernels, because %s.", model.name_or_path, reasons[0])
+                break
+            reasons.append(f"with those in {kernels.name} {reason}")
+        return runner, reason
+
     language = language_part(model)
-    if tuned and type(language).__name__ in (*FAMILIES, *LANGUAGE_PARTS):
-        if not (reason := failure(runner := SharedPromptRunner(FusedDecoder(model), model.device, vision))):
+    known = type(language).__name__ in (*FAMILIES, *LANGUAGE_PARTS) and language.config.hidden_act == "silu"
+    if config.use_tuned_decoder and known:
+        runner, reason = first_to_pass(tuned=True)
+        if not reason:
             return runner
         logger.warning("%s generates on the general path, because on the tuned one %s.", model.name_or_path, reason)
     if not (reason := attention.obstacle(model)):
         own_attention = model.config._attn_implementation
         language.set_attn_implementation(attention.IMPLEMENTATION)
-        if not (reason := failure(runner := SharedPromptRunner(plugged, model.device, vision))):
+        runner, reason = first_to_pass(tuned=False)
+        if not reason:
             return runner
         language.set_attn_implementation(own_attention)
     if vision:

@@ -1,7 +1,7 @@
 """Which sequences run next. It depends on the queue alone, never on the time, so that a run repeats exactly."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult
-from hybridrl.rollout.native.cache import Shape
+from hybridrl.rollout.native.cache import Room
 
 
 @dataclass(eq=False)
@@ -18,10 +18,7 @@ class Job:
     request: GenerationRequest
     result: GenerationResult = field(default_factory=GenerationResult)
     done: Future[GenerationResult] = field(default_factory=Future)
-    group: "Group | None" = None
-    routes: list[np.ndarray] = field(
-        default_factory=list
-    )  # The experts of the prompt, then of one token after another.
+    routes: list[np.ndarray] = field(default_factory=list)  # The prompt's experts, then one token's after another.
 
     def finish(self) -> None:
         if self.routes:
@@ -36,6 +33,10 @@ class Group:
     context: np.ndarray
     jobs: list[Job]
     budget: int  # The most tokens that any of them may still draw.
+
+    @property
+    def tokens(self) -> int:
+        return len(self.context) + len(self.jobs) * self.budget
 
 
 def grouped(jobs: Iterable[Job]) -> list[Group]:
@@ -55,35 +56,42 @@ class Scheduler:
     def __init__(self, max_seqs: int, max_prefill_tokens: int) -> None:
         self.max_seqs, self.max_prefill_tokens = max_seqs, max_prefill_tokens
         self.waiting: deque[Group] = deque()
-        self.running: list[Job] = []
-        self.shape = Shape()
+        self.running: dict[Job, Group] = {}
+        self._reserved = 0  # Tokens.
 
-    def admit(self, cache_tokens: int) -> list[Group]:
-        """Move the groups that now fit into `running`, and grow `shape` to hold them."""
-        admitted: list[Group] = []
-        prompts = len({job.group for job in self.running}) if self.waiting else 0
-        prefill = 0
-        while self.waiting:
-            group = self.waiting[0]
-            if not self.running:
-                self.shape = Shape()
-                group = self._fit_alone(cache_tokens)
-            needed = Shape(prompts + 1, len(group.context), len(self.running) + len(group.jobs), group.budget)
-            shape = Shape(*map(max, self.shape, needed))
-            prefill += len(group.context)
-            if shape.tokens > cache_tokens or needed.responses > self.max_seqs:
+    def admit(self, cache_tokens: int) -> tuple[list[Group], Room]:
+        """Move the groups that now fit, and make one prefill, into `running`."""
+        if self.waiting and not self.running:
+            self._fit_alone(cache_tokens)
+        fitting: list[Group] = []
+        wanted, sequences = self._reserved, len(self.running)
+        for group in self.waiting:
+            if wanted + group.tokens > cache_tokens or sequences + len(group.jobs) > self.max_seqs:
                 break
-            if admitted and prefill > self.max_prefill_tokens:
-                break
-            admitted.append(self.waiting.popleft())
-            for job in group.jobs:
-                job.group = group
-            self.running += group.jobs
-            self.shape, prompts = shape, prompts + 1
-        return admitted
+            fitting.append(group)
+            wanted, sequences = wanted + group.tokens, sequences + len(group.jobs)
+        prefills = np.cumsum([len(group.context) for group in fitting])
+        admitted = fitting[: max(1, np.count_nonzero(prefills <= self.max_prefill_tokens))]
+        for group in admitted:
+            self.running |= dict.fromkeys(self.waiting.popleft().jobs, group)
+            self._reserved += group.tokens
+        return admitted, Room([group.budget for group in admitted], wanted, cache_tokens)
 
-    def _fit_alone(self, cache_tokens: int) -> Group:
-        """The first waiting group, split if it is too large even for an empty cache."""
+    def release(self, job: Job) -> None:
+        group = self.running.pop(job)
+        group.jobs.remove(job)
+        self._reserved -= group.budget + (0 if group.jobs else len(group.context))
+
+    def withdraw(self, chosen: Callable[[Job], bool]) -> list[Job]:
+        """Take these jobs out of the queue."""
+        jobs = [job for group in self.waiting for job in group.jobs if chosen(job)]
+        for group in self.waiting:
+            group.jobs = [job for job in group.jobs if not chosen(job)]
+        self.waiting = deque(group for group in self.waiting if group.jobs)
+        return jobs
+
+    def _fit_alone(self, cache_tokens: int) -> None:
+        """Split the first waiting group if it is too large even for an empty cache."""
         group = self.waiting[0]
         room = min(self.max_seqs, (cache_tokens - len(group.context)) // group.budget)
         if room < 1:
@@ -94,11 +102,11 @@ class Scheduler:
         if room < len(group.jobs):
             self.waiting.insert(1, Group(group.context, group.jobs[room:], group.budget))
             group.jobs = group.jobs[:room]
-        return group
 
     def jobs(self) -> list[Job]:
         return [*self.running, *(job for group in self.waiting for job in group.jobs)]
 
     def restart(self) -> None:
         """Send every unfinished job back to the queue, to continue from its tokens once the cache is gone."""
-        self.waiting, self.running = deque(grouped(job for job in self.jobs() if not job.done.done())), []
+        self.waiting = deque(grouped(job for job in self.jobs() if not job.done.done()))
+        self.running, self._reserved = {}, 0

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from hybridrl.engine.seq2seq import model_inputs
 from hybridrl.rollout.base import GenerationRequest
-from hybridrl.rollout.native.cache import Shape
+from hybridrl.rollout.native.cache import Room
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Seq2SeqRunner:
         self,
         prompts: Sequence[np.ndarray],
         sizes: Sequence[int],
-        shape: Shape,
+        room: Room,
         requests: Sequence[GenerationRequest] = (),
     ) -> torch.Tensor:
         # A job that is read again brings the tokens that it has drawn, and those are the decoder's.
@@ -62,22 +62,21 @@ class Seq2SeqRunner:
     def paths(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
         raise NotImplementedError("The routing of an encoder-decoder model is not recorded.")
 
-    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
-        parts = torch.tensor(tokens, device=self.model.device)[:, None].split([len(c.mask) for c in self.cohorts])
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        parts = tokens[:, None].split([len(c.mask) for c in self.cohorts])
         logits = []
         for cohort, part in zip(self.cohorts, parts, strict=True):
             read = {"encoder_outputs": BaseModelOutput(last_hidden_state=cohort.states), "attention_mask": cohort.mask}
             logits.append(self.model(decoder_input_ids=part, use_cache=True, **read, **cohort.cache).logits[:, -1])
         return torch.cat(logits)
 
-    def keep(self, alive: np.ndarray) -> np.ndarray:
+    def keep(self, alive: np.ndarray, responses: Sequence[Sequence[int]] = ()) -> None:
         parts = np.split(alive, np.cumsum([len(cohort.mask) for cohort in self.cohorts])[:-1])
         self.cohorts = [
             cohort if own.all() else cohort.take(np.flatnonzero(own))
             for cohort, own in zip(self.cohorts, parts, strict=True)
             if own.any()
         ]
-        return np.flatnonzero(alive)
 
-    def clear(self, weights: bool = False) -> None:
+    def clear(self, memory: bool = False) -> None:
         self.cohorts = []

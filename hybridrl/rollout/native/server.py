@@ -20,13 +20,13 @@ from hybridrl.engine.routing import Routers
 from hybridrl.engine.vision import Vision
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, check_requests, weight_checksum
-from hybridrl.rollout.native.runner import Runner, choose_runner
-from hybridrl.rollout.native.sampler import sample
-from hybridrl.rollout.native.scheduler import Job, Scheduler, grouped
-from hybridrl.rollout.output import ends_with_stop_string
-from hybridrl.rollout.seeds import uniform
+from hybridrl.rollout.native.kernels.plain import Kernels, upload
+from hybridrl.rollout.native.runner import Runner, SharedPromptRunner, choose_runner
+from hybridrl.rollout.native.running import Running
+from hybridrl.rollout.native.scheduler import Group, Job, Scheduler, grouped
 
 _CPU_CACHE_MB = 2048
+_GRAPH_BURST = 8
 
 
 class NativeRollout(Rollout):
@@ -53,6 +53,9 @@ class NativeRollout(Rollout):
         self.weight_dtypes = {name: weight.dtype for name, weight in self._weights.items()}
         self._weight_bytes = sum(weight.nbytes for weight in self._weights.values())
         self._scheduler = Scheduler(config.max_num_seqs, config.max_num_batched_tokens)
+        self._running = Running(tokenizer)
+        self._kernels = Kernels()
+        self.burst = 1  # The tokens that a step draws for each sequence before the host looks at them.
         self._executor = executor or ThreadPoolExecutor(1, "rollout")
         self._lock = threading.Lock()  # Held for a step, or for a change of state between two steps.
         self._turn = threading.Lock()  # Taken first, so that a waiting caller gets in before the next step.
@@ -79,7 +82,8 @@ class NativeRollout(Rollout):
         try:
             while self._inbox:
                 self._scheduler.waiting += grouped(self._inbox.popleft())
-            yield
+            with torch.accelerator.device_index(None if self.device.type == "cpu" else self.device.index):
+                yield
         finally:
             self._lock.release()
             self._schedule()
@@ -110,52 +114,46 @@ class NativeRollout(Rollout):
         scheduler, runner = self._scheduler, self.runner
         if runner is None or self.version is None:
             raise HybridRLError("The rollout has no whole set of weights: an update never reached it.")
-        groups = scheduler.admit(self._cache_bytes() // runner.bytes_per_token)
-        contexts, sizes = [group.context for group in groups], [len(group.jobs) for group in groups]
-        jobs = scheduler.running[-sum(sizes) :] if groups else scheduler.running
-        with self._routers.recording() if any(job.request.with_routing for job in jobs) else nullcontext() as choice:
-            if groups:
-                logits = runner.prefill(contexts, sizes, scheduler.shape, [group.jobs[0].request for group in groups])
-                logits = logits[np.repeat(np.arange(len(groups)), sizes)]
-            else:
-                logits = runner.decode([job.result.token_ids[-1] for job in jobs])
+        groups, room = scheduler.admit(self._cache_bytes() // runner.bytes_per_token)
+        rows = self._running.add([job for group in groups for job in group.jobs]) if groups else self._running.rows
+        routed = rows["with_routing"].any()
+
+        def forward(tokens: torch.Tensor) -> torch.Tensor:
+            if not groups:
+                return runner.decode(tokens)[:, : self.vocab_size]
+            contexts, sizes = [group.context for group in groups], [len(group.jobs) for group in groups]
+            # One request speaks for its group, so it must be one that wants the routing if any does.
+            requests = [max((job.request for job in group.jobs), key=lambda r: r.with_routing) for group in groups]
+            logits = runner.prefill(contexts, sizes, room, requests)
+            return logits[upload(np.repeat(np.arange(len(groups)), sizes), self.device), : self.vocab_size]
+
+        with self._routers.recording() if routed else nullcontext() as choice:
+            self._running.draw(rows, 1 if groups or routed else self.burst, forward, self._kernels, self.device)
         if choice:
-            experts = choice().experts.short().cpu().numpy()
-            if groups:
-                shared = [experts[path] for path in runner.paths(contexts)]
-                own = [routes for routes, size in zip(shared, sizes, strict=True) for _ in range(size)]
-            else:
-                own = list(experts[:, None])
-            for job, routes in zip(jobs, own, strict=True):
-                if job.request.with_routing:  # A job that is read again keeps the experts that drew its tokens.
-                    job.routes.append(routes[-1:].copy() if job.routes else routes)
-        draws = uniform([job.request.seed for job in jobs], [len(job.result.token_ids) for job in jobs])
-        tokens, log_probs = sample(logits[:, : self.vocab_size], [job.request.params for job in jobs], draws)
-        for job, token, log_prob in zip(jobs, tokens, log_probs, strict=True):
-            result, params = job.result, job.request.params
-            result.token_ids.append(token)
-            result.log_probs.append(log_prob)
-            result.versions.append(self.version)
-            if token in params.stop_token_ids or (
-                params.stop and ends_with_stop_string(self.tokenizer, result.token_ids, params.stop)
-            ):
-                result.finish_reason = "stop"
-            elif len(result.token_ids) == params.max_new_tokens:
-                result.finish_reason = "length"
+            self._note_routes(runner, rows["job"], groups, choice().experts.short().cpu().numpy())
         self._retire()
+
+    @staticmethod
+    def _note_routes(runner: Runner, jobs: Iterable[Job], admitted: list[Group], experts: np.ndarray) -> None:
+        own = list(experts[:, None])
+        if admitted:
+            shared = [experts[path] for path in runner.paths([group.context for group in admitted])]
+            own = [routes for routes, group in zip(shared, admitted, strict=True) for _ in group.jobs]
+        for job, routes in zip(jobs, own, strict=True):
+            if job.request.with_routing:  # A job that is read again keeps the experts that drew its tokens.
+                job.routes.append(routes[-1:].copy() if job.routes else routes)
 
     @torch.inference_mode()
     def _retire(self) -> None:
-        """Hand finished jobs back, and free their part of the cache at once."""
-        running = self._scheduler.running
-        alive = np.array([job.result.finish_reason is None for job in running], bool)
-        if alive.all() or self.runner is None:
+        """Hand finished jobs back, and give up their part of the cache at once."""
+        ended = self._running.rows["ended"].copy()
+        if not ended.any() or self.runner is None or self.version is None:
             return
-        if not alive.any():
-            self.runner.clear()
-        self._scheduler.running = [running[i] for i in self.runner.keep(alive)] if alive.any() else []
-        for i in np.flatnonzero(~alive):
-            running[i].finish()
+        jobs = self._running.rows["job"][ended]
+        self.runner.keep(~ended, self._running.remove(ended, self.version))
+        for job in jobs:
+            self._scheduler.release(job)
+            job.finish()
 
     def _cache_bytes(self) -> int:
         if self.config.kv_cache_mb is not None or self.device.type == "cpu":
@@ -163,22 +161,27 @@ class NativeRollout(Rollout):
         total = torch.get_device_module(self.device).get_device_properties(self.device).total_memory
         return int(self.config.gpu_memory_utilization * total) - self._weight_bytes
 
-    def _drop_cache(self) -> None:
+    def _drop_cache(self, memory: bool = True) -> None:
+        if self.version is not None:
+            self._running.remove(np.ones(len(self._running.rows), bool), self.version)
         self._scheduler.restart()
         if self.runner is not None:
-            self.runner.clear(weights=True)
+            self.runner.clear(memory)
 
     def abort(self, request_ids: Collection[str] | None = None) -> None:
+        named = None if request_ids is None else set(request_ids)
+
+        def chosen(job: Job) -> bool:
+            return named is None or job.request.request_id in named
+
         with self._between_steps():
-            for job in self._scheduler.jobs():
-                if request_ids is None or job.request.request_id in request_ids:
-                    job.result.finish_reason = "abort"
+            rows, queued = self._running.rows, self._scheduler.withdraw(chosen)
+            rows["ended"] = [chosen(job) for job in rows["job"]]
+            for job in (*rows["job"][rows["ended"]], *queued):
+                job.result.finish_reason = "abort"
             self._retire()
-            queued = [job for group in self._scheduler.waiting for job in group.jobs]
-            self._scheduler.waiting = deque(grouped(job for job in queued if job.result.finish_reason is None))
             for job in queued:
-                if job.result.finish_reason:
-                    job.finish()
+                job.finish()
 
     def pause(self) -> None:
         with self._between_steps():
@@ -218,7 +221,7 @@ class NativeRollout(Rollout):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]], version: int) -> None:
         with self._between_steps():
             self._wake()
-            self._drop_cache()
+            self._drop_cache(memory=False)
             missing = set(self._weights) if self.version is None else set()
             self.version = None
             for name, tensor in weights:
@@ -230,12 +233,16 @@ class NativeRollout(Rollout):
             if missing:
                 raise HybridRLError(f"The weight update lacks {len(missing)} tensors, such as {min(missing)}.")
             if self.runner is None:
-                self.runner = choose_runner(self.model, self.vocab_size, self.config.use_tuned_decoder, self._vision)
+                self.runner = choose_runner(self.model, self.vocab_size, self.config, self._vision)
+                if isinstance(self.runner, SharedPromptRunner):
+                    self._kernels, self.burst = self.runner.kernels, _GRAPH_BURST if self.runner.graphs else 1
             self.version = version
+            self._kernels.release_threads()
 
     def checksums(self) -> dict[str, int]:
         with self._between_steps():
             if self._asleep:
                 raise HybridRLError("The rollout is asleep and holds no weights: an update never reached it.")
             sums = torch.stack([weight_checksum(weight) for weight in self._weights.values()])
+            self._kernels.release_threads()
             return dict(zip(self._weights, sums.tolist(), strict=True))

@@ -1,0 +1,250 @@
+// The operations of plain.py for CPUs, in float32, with the vector extensions of GCC and Clang.
+// Each output is one sum in a fixed order, whatever the number of threads or the other rows.
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#define PANEL (2 * LANES)  // The outputs that are packed side by side.
+#define TILE 6             // The rows whose sums for a panel fill 12 of AVX2's 16 registers.
+#define BLOCK 48           // The rows that stay in the cache while the panels pass.
+#define WIDE 3             // The most vectors of queries that meet a key together.
+#define KEYS 64            // The keys between two rescalings of a softmax.
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef vec unaligned __attribute__((aligned(4)));
+typedef int32_t mask __attribute__((vector_size(4 * LANES)));
+typedef struct { i64 first, rows, listed, start, keys; } Tile;
+
+INLINE vec choose(mask where, vec a, vec b) { return (vec)((where & (mask)a) | (~where & (mask)b)); }
+INLINE vec all(float x) { return (vec){0} + x; }
+
+INLINE vec exponential(vec x) {
+    x = choose(x > 87, all(87), x);
+    vec rounded = x * 1.44269504f + 0x1.8p23f, n = rounded - 0x1.8p23f;  // The nearest power of two.
+    vec rest = x - n * 0.693359375f + n * 2.12194440e-4f, series = all(1.0f / 5040);  // ln 2 in two parts.
+    const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    EACH(i, 7) series = series * rest + taylor[i];
+    return choose(x < -87, all(0), series * (vec)(((mask)rounded + 127) << 23));
+}
+
+// The first `count` numbers, or all LANES of them.
+INLINE vec load(const float *from, i64 count) {
+    if (count >= LANES) return *(unaligned *)from;
+    vec x = {0};
+    for (i64 i = 0; i < count; i++) x[i] = from[i];
+    return x;
+}
+
+INLINE void store(float *to, i64 count, vec x) {
+    if (count >= LANES) *(unaligned *)to = x;
+    else for (i64 i = 0; i < count; i++) to[i] = x[i];
+}
+
+const i64 panel_width = PANEL;
+
+// From (outputs, inputs) to (panels, inputs, PANEL), so that a product reads the weights in one stream.
+void pack(const float *weight, float *packed, i64 inputs, i64 outputs) {
+    #pragma omp parallel for schedule(static)
+    for (i64 n = 0; n < outputs; n += PANEL)
+        for (i64 k = 0; k < inputs; k++)
+            EACH(j, PANEL)
+                packed[n * inputs + k * PANEL + j] = weight[MIN(n + j, outputs - 1) * inputs + k];
+}
+
+INLINE void add_products(const int rows, vec (*sums)[2], const float *x, i64 stride, const float *weights) {
+    vec left = load(weights, LANES), right = load(weights + LANES, LANES);
+    EACH(r, rows) sums[r][0] += left * x[r * stride], sums[r][1] += right * x[r * stride];
+}
+
+// One tile by one panel. Meanwhile it fetches a share of the next panel, so that memory and arithmetic overlap, and
+// from four places at once, since one stream leaves a third of the bandwidth unused.
+INLINE void multiply(const int rows, const float *x, const float *panel, i64 inputs, vec (*out)[2], const float *ahead,
+                     i64 pace) {
+    vec sums[TILE][2] = {0};
+    i64 k = 0;
+    for (; k + 4 <= inputs; k += 4, ahead += pace)
+        EACH(i, 4) {
+            EACH(line, PANEL / 16) __builtin_prefetch(ahead + i * (inputs * PANEL / 4) + 16 * line, 0, 2);
+            add_products(rows, sums, x + k + i, inputs, panel + (k + i) * PANEL);
+        }
+    for (; k < inputs; k++) add_products(rows, sums, x + k, inputs, panel + k * PANEL);
+    EACH(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+}
+
+void linear(const float *x, const float *packed, const float *bias, float *y, i64 add, i64 rows, i64 inputs,
+            i64 outputs) {
+    #pragma omp parallel
+    for (i64 top = 0; top < rows; top += BLOCK) {
+        i64 height = MIN(BLOCK, rows - top), tiles = (height + TILE - 1) / TILE, pace = (PANEL + tiles - 1) / tiles;
+        #pragma omp for schedule(static) nowait
+        for (i64 n = 0; n < outputs; n += PANEL)
+            for (i64 t = 0; t < tiles; t++) {
+                i64 first = top + height * t / tiles, count = top + height * (t + 1) / tiles - first;
+                const float *panel = packed + n * inputs, *ahead = panel + PANEL * inputs + t * pace * inputs / 4;
+                vec sums[TILE][2];
+                #define CASE(n) case n: multiply(n, x + first * inputs, panel, inputs, sums, ahead, pace); break;
+                switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+                for (i64 r = 0; r < count; r++)
+                    EACH(half, 2) {
+                        i64 at = n + half * LANES, left = outputs - at;
+                        float *to = y + (first + r) * outputs + at;
+                        if (bias) sums[r][half] += load(bias + at, left);
+                        if (add) sums[r][half] += load(to, left);
+                        store(to, left, sums[r][half]);
+                    }
+            }
+    }
+}
+
+void norm(const float *x, const float *weight, float *y, i64 rows, i64 size, double eps) {
+    #pragma omp parallel for if (rows > BLOCK)
+    for (i64 r = 0; r < rows; r++) {
+        const float *row = x + r * size;
+        vec squares = {0};
+        for (i64 i = 0; i < size; i += LANES) squares += load(row + i, size - i) * load(row + i, size - i);
+        float sum = 0;
+        for (int i = 0; i < LANES; i++) sum += squares[i];
+        float scale = 1 / sqrt(sum / size + eps);
+        for (i64 i = 0; i < size; i += LANES)
+            store(y + r * size + i, size - i, load(row + i, size - i) * scale * load(weight + i, size - i));
+    }
+}
+
+void rotate(float *x, i64 stride, const float *cos, const float *sin, i64 rows, i64 heads, i64 half) {
+    #pragma omp parallel for if (rows > BLOCK)
+    for (i64 r = 0; r < rows; r++)
+        for (i64 h = 0; h < heads; h++)
+            for (i64 i = 0; i < half; i += LANES) {
+                i64 left = half - i, angle = (2 * r + 1) * half + i;
+                float *at = x + r * stride + 2 * h * half + i;
+                vec a = load(at, left), b = load(at + half, left);
+                vec c = load(cos + angle, left), s = load(sin + angle, left);
+                store(at, left, a * c - b * s), store(at + half, left, b * c + a * s);
+            }
+}
+
+void gate(const float *x, float *y, i64 rows, i64 size) {
+    #pragma omp parallel for
+    for (i64 r = 0; r < rows; r++)
+        for (i64 i = 0; i < size; i += LANES) {
+            vec g = load(x + 2 * r * size + i, size - i), up = load(x + (2 * r + 1) * size + i, size - i);
+            store(y + r * size + i, size - i, g / (1 + exponential(-g)) * up);
+        }
+}
+
+// Put rows of (heads, size) into their cells of a cache of (heads, capacity, size).
+void remember(const float *x, i64 stride, float *cache, const i64 *cells, i64 rows, i64 heads, i64 capacity, i64 size) {
+    for (i64 r = 0; r < rows; r++)
+        for (i64 h = 0; h < heads; h++)
+            memcpy(cache + (h * capacity + cells[r]) * size, x + r * stride + h * size, 4 * size);
+}
+
+// What is the same for a whole layer.
+typedef struct { i64 k_size, v_size; int32_t window; float cap; } Layer;
+
+// A running softmax, with a query in each lane, so that nothing is ever summed across lanes.
+typedef struct { vec top[WIDE], mass[WIDE], (*q)[WIDE], (*out)[WIDE]; mask position[WIDE]; } Queries;
+
+// Go on over up to KEYS of the `left` keys, from position `first`. Each product fetches what the next will read.
+INLINE void attend_keys(const int wide, Queries *state, Layer layer, const float *keys, const float *values,
+                        const i64 *cells, i64 left, int32_t first) {
+    const int many = wide == 1 ? 8 : 4;  // Enough independent sums to keep the multipliers busy.
+    const float *k[2 * KEYS], *v[KEYS];
+    vec scores[KEYS][WIDE], kept[WIDE], (*q)[WIDE] = state->q, (*out)[WIDE] = state->out;
+    i64 count = MIN(KEYS, left);
+    for (i64 j = 0; j < 2 * KEYS; j++) k[j] = keys + cells[MIN(j, left - 1)] * layer.k_size;
+    for (i64 j = 0; j < KEYS; j++) v[j] = values + cells[MIN(j, left - 1)] * layer.v_size;
+
+    for (i64 j = 0; j < count; j += many) {
+        vec sums[8][WIDE] = {0};
+        for (i64 d = 0; d < layer.k_size; d++) {
+            __builtin_prefetch(v[j + d % many] + d);
+            EACH(i, many) EACH(w, wide) sums[i][w] += q[d][w] * k[j + i][d];
+        }
+        EACH(i, many) EACH(w, wide) scores[j + i][w] = sums[i][w];
+    }
+    for (int w = 0; w < wide; w++) {
+        vec top = state->top[w], mass = {0};
+        mask behind = state->position[w] - first;
+        for (i64 j = 0; j < count; j++, behind -= 1) {
+            vec score = scores[j][w];
+            if (layer.cap) score = layer.cap - 2 * layer.cap / (1 + exponential(score * (2 / layer.cap)));
+            scores[j][w] = score = choose((behind >= 0) & (behind < layer.window), score, all(-INFINITY));
+            top = choose(score > top, score, top);
+        }
+        for (i64 j = 0; j < count; j++) mass += scores[j][w] = exponential(scores[j][w] - top);
+        kept[w] = exponential(state->top[w] - top);
+        state->top[w] = top, state->mass[w] = state->mass[w] * kept[w] + mass;
+    }
+    i64 d = 0;
+    for (; d + many <= layer.v_size; d += many) {
+        vec sums[8][WIDE] = {0};
+        for (i64 j = 0; j < count; j++) {
+            __builtin_prefetch(k[KEYS + j] + d);
+            EACH(i, many) EACH(w, wide) sums[i][w] += scores[j][w] * v[j][d + i];
+        }
+        EACH(i, many) EACH(w, wide) out[d + i][w] = out[d + i][w] * kept[w] + sums[i][w];
+    }
+    for (; d < layer.v_size; d++)
+        EACH(w, wide) {
+            out[d][w] *= kept[w];
+            for (i64 j = 0; j < count; j++) out[d][w] += scores[j][w] * v[j][d];
+        }
+}
+
+// Each part goes on from the outputs and log-sums that the one before it left.
+void attend(const float *q, i64 stride, const float *keys, const float *values, float *outputs, float *log_sums,
+            const i64 *positions, const Tile *tiles, const i64 *table, i64 parts, i64 tiles_in_part, i64 kv_heads,
+            i64 group, i64 capacity, i64 k_size, i64 v_size, i64 window, double scale, double cap) {
+    #pragma omp parallel
+    for (i64 part = 0; part < parts; part++) {
+        #pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < tiles_in_part * kv_heads; task++) {
+            Tile tile = tiles[part * tiles_in_part + task / kv_heads];
+            i64 head = task % kv_heads;
+            const float *k = keys + head * capacity * k_size, *v = values + head * capacity * v_size;
+            for (i64 j = 0; j < MIN(KEYS, tile.keys); j++)
+                for (i64 d = 0; d < k_size; d += 16) __builtin_prefetch(k + table[tile.listed + j] * k_size + d);
+            for (i64 done = 0; done < tile.rows * group; done += WIDE * LANES) {
+                vec x[k_size][WIDE], out[v_size][WIDE];
+                Queries state = {.q = x, .out = out};
+                i64 count = MIN(WIDE * LANES, tile.rows * group - done), at[WIDE * LANES], low = tile.keys, high = 0;
+                memset(x, 0, sizeof x), memset(out, 0, sizeof out);
+                for (i64 i = 0; i < count; i++) {
+                    i64 row = tile.first + (done + i) / group, q_head = head * group + (done + i) % group;
+                    i64 own = positions[row] - tile.start, w = i / LANES, lane = i % LANES;
+                    at[i] = row * kv_heads * group + q_head;
+                    low = MIN(low, own - window + 1), high = MAX(high, own + 1);
+                    state.position[w][lane] = own, state.mass[w][lane] = part > 0;
+                    state.top[w][lane] = part ? log_sums[at[i]] : -1e30f;
+                    const float *query = q + row * stride + q_head * k_size;
+                    for (i64 d = 0; d < k_size; d++) x[d][w][lane] = query[d] * (float)scale;
+                    for (i64 d = 0; part && d < v_size; d++) out[d][w][lane] = outputs[at[i] * v_size + d];
+                }
+                Layer layer = {k_size, v_size, window, cap};
+                for (i64 key = MAX(low, 0), end = MIN(high, tile.keys); key < end; key += KEYS) {
+                    const i64 *cells = table + tile.listed + key;
+                    #define WIDTH(n) case n: attend_keys(n, &state, layer, k, v, cells, end - key, key); break;
+                    switch ((count + LANES - 1) / LANES) { WIDTH(1) WIDTH(2) WIDTH(3) }
+                }
+                for (i64 i = 0; i < count; i++) {
+                    i64 w = i / LANES, lane = i % LANES;
+                    float mass = state.mass[w][lane] == 0 ? 1 : state.mass[w][lane], share = 1 / mass;  // 0: no key.
+                    log_sums[at[i]] = state.top[w][lane] + logf(mass);
+                    for (i64 d = 0; d < v_size; d++) outputs[at[i] * v_size + d] = out[d][w][lane] * share;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+"""The operations in C, for float32. `cpu.c` is compiled for this processor on first use, and the result is cached."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from hybridrl.engine.attention import LayerSpec
+from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+_MANY_ROWS = 256  # From here on BLAS's own repacking pays, and it may have wider instructions.
+# Each argument is a pointer, an integer or a double.
+_SIGNATURES = dict(
+    pack="ppii", linear="ppppiiii", norm="pppiid", rotate="pippiii", gate="ppii", remember="pippiiii",
+    attend="pipppppppiiiiiiiidd",
+)  # fmt: skip
+
+
+def _library() -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    # Machines that share a home folder may have different processors.
+    identity = repr((command, _SOURCE.read_bytes(), sorted(torch.cpu.get_capabilities().items())))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hybridrl")
+    path = folder / f"decode-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:  # It is not there yet, or is damaged.
+        pass
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder)
+    except OSError:
+        scratch = tempfile.TemporaryDirectory()
+    with scratch:
+        built = Path(scratch.name, path.name)
+        done = subprocess.run([*command, _SOURCE, "-o", built, "-lm"], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise OSError(f"{command[0]} could not compile {_SOURCE.name}: {done.stderr.strip()[-300:]}")
+        return ctypes.CDLL(str(built.replace(path) if built.parent.parent == folder else built))
+
+
+class CKernels(Kernels):
+    """They run on PyTorch's own OpenMP threads."""
+
+    name = "C"
+
+    def __init__(self) -> None:
+        self._c = _library()
+        self._panel = ctypes.c_int64.in_dll(self._c, "panel_width").value
+        types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+        for name, signature in _SIGNATURES.items():
+            getattr(self._c, name).argtypes = [types[letter] for letter in signature]
+
+    def release_threads(self) -> None:
+        # Once its threads outnumber the cores, GNU OpenMP lets them sleep between any two kernels.
+        if pause := getattr(self._c, "omp_pause_resource_all", None):
+            pause(1)
+
+    def linear(self, x: torch.Tensor, layer: Projection, onto: torch.Tensor | None = None) -> torch.Tensor:
+        rows, (outputs, inputs) = x.shape[0], layer.weight.shape
+        if rows >= _MANY_ROWS:
+            return super().linear(x, layer, onto)
+        if layer.packed is None:
+            layer.packed = x.new_empty(-(-outputs // self._panel), inputs, self._panel)
+            self._c.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), inputs, outputs)
+        x, y = x.contiguous(), x.new_empty(rows, outputs) if onto is None else onto
+        bias = None if layer.bias is None else layer.bias.data_ptr()
+        self._c.linear(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, inputs, outputs)
+        return y
+
+    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        x, size = x.contiguous(), x.shape[-1]
+        y = torch.empty_like(x)
+        self._c.norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, size, eps)
+        return y
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        x, (rows, heads, size) = by_row(x), x.shape
+        self._c.rotate(x.data_ptr(), x.stride(0), cos.data_ptr(), sin.data_ptr(), rows, heads, size // 2)
+        return x
+
+    def gate(self, x: torch.Tensor) -> torch.Tensor:
+        y = x.new_empty(x.shape[0], x.shape[1] // 2)
+        self._c.gate(x.data_ptr(), y.data_ptr(), *y.shape)
+        return y
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: list[torch.Tensor], plan: Plan, spec: LayerSpec
+    ) -> torch.Tensor:
+        if not q.dtype == k.dtype == v.dtype == torch.float32:
+            return super().attend(q, k, v, cache, plan, spec)
+        q, k, v = map(by_row, (q, k, v))
+        (rows, heads, k_size), (kv_heads, cells, v_size) = q.shape, cache[1].shape
+        for new, stored in zip((k, v), cache, strict=True):
+            self._c.remember(
+                new.data_ptr(), new.stride(0), stored.data_ptr(), plan.cells.data_ptr(), rows, *stored.shape
+            )
+        out, log_sums = q.new_empty(rows, heads, v_size), q.new_empty(rows, heads)
+        self._c.attend(
+            q.data_ptr(), q.stride(0),
+            *(x.data_ptr() for x in (*cache, out, log_sums, plan.positions, plan.tiles, plan.table)),
+            *plan.tiles.shape[:2], kv_heads, heads // kv_heads, cells, k_size, v_size,
+            min(spec.window or 2**30, 2**30), spec.scale, spec.softcap or 0,
+        )  # fmt: skip
+        return out

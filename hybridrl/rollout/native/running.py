@@ -1,0 +1,114 @@
+"""The running jobs as arrays, so that a step does nothing in Python for each of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hybridrl.rollout.native.kernels.plain import Kernels, upload
+from hybridrl.rollout.native.sampler import Distribution, sample
+from hybridrl.rollout.native.scheduler import Job
+from hybridrl.rollout.output import ends_with_stop_string
+from hybridrl.rollout.seeds import uniform
+
+_ROW = np.dtype(
+    [
+        ("job", object),
+        ("seed", np.uint64),
+        ("kind", np.int64),  # Its distribution and stop tokens.
+        ("slot", np.int64),  # Its row of the record.
+        ("held", np.int64),  # Its tokens in the record, which its result still lacks.
+        ("drawn", np.int64),
+        ("limit", np.int64),
+        ("last", np.int64),
+        ("has_stop_strings", bool),
+        ("with_routing", bool),
+        ("ended", bool),
+    ]
+)
+
+
+class Running:
+    """Jobs that draw under one version of the weights. A job's result gets its tokens when it is removed."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.rows = np.zeros(0, _ROW)
+        self._kinds: dict[tuple[Distribution, tuple[int, ...]], int] = {}
+        self._record = np.zeros((0, 0), [("token", np.int32), ("log_prob", np.float32)])
+
+    def add(self, jobs: Sequence[Job]) -> np.ndarray:
+        """Returns their rows, as a view."""
+        count = len(self.rows) + len(jobs)
+        if not len(self.rows):
+            self._kinds.clear()
+        rows = []
+        for job, slot in zip(jobs, np.setdiff1d(np.arange(count), self.rows["slot"]), strict=False):
+            request, p = job.request, job.request.params
+            kind = Distribution(p.temperature, p.top_k, p.top_p), tuple(p.stop_token_ids)
+            number, drawn = self._kinds.setdefault(kind, len(self._kinds)), len(job.result.token_ids)
+            flags = bool(p.stop), request.with_routing, False
+            rows.append((job, request.seed, number, slot, 0, drawn, p.max_new_tokens, 0, *flags))
+        self.rows = np.append(self.rows, np.array(rows, _ROW))
+        old = self._record
+        if (shape := (max(count, len(old)), max(self.rows["limit"].max(), old.shape[1]))) != old.shape:
+            self._record = np.zeros(shape, old.dtype)
+            self._record[: len(old), : old.shape[1]] = old
+        return self.rows[-len(jobs) :]
+
+    def draw(
+        self,
+        rows: np.ndarray,
+        steps: int,
+        forward: Callable[[torch.Tensor], torch.Tensor],
+        kernels: Kernels,
+        device: torch.device,
+    ) -> None:
+        """Draw up to `steps` tokens for each of `rows`. The host waits for the device only once, after the last.
+
+        A sequence that stops on the way is carried to the end, and what it draws there is dropped.
+        """
+        steps = min(steps, (rows["limit"] - rows["drawn"]).min())
+        kinds = [(kind, at) for kind, n in self._kinds.items() if len(at := np.flatnonzero(rows["kind"] == n))]
+        parts = [(how, slice(None) if len(kinds) == 1 else upload(at, device)) for (how, _), at in kinds]
+        draws = upload(uniform(rows["seed"], rows["drawn"] + np.arange(steps)[:, None]), device)
+        tokens = upload(np.tile(rows["last"], (steps + 1, 1)), device)
+        log_probs = torch.empty(steps, len(rows), dtype=torch.float32, device=device)
+        for step in range(steps):
+            logits = forward(tokens[step])
+            for how, own in parts:
+                tokens[step + 1, own], log_probs[step, own] = sample(logits[own], how, draws[step, own], kernels)
+        new = tokens[1:].cpu().numpy().T
+        at = rows["slot"][:, None], rows["held"][:, None] + np.arange(steps)
+        self._record["token"][at], self._record["log_prob"][at] = new, log_probs.cpu().numpy().T
+
+        stops = np.zeros(new.shape, bool)
+        for (_, stop_tokens), members in kinds:
+            stops[members] = (new[members, :, None] == np.array(stop_tokens, np.int64)).any(-1)
+        for i in np.flatnonzero(rows["has_stop_strings"]):
+            job, slot, held = rows[["job", "slot", "held"]][i].tolist()
+            strings = job.request.params.stop
+            reach = max(len(string.encode()) for string in strings)
+            text = job.result.token_ids[-reach:] + self._record["token"][slot, max(0, held - reach) : held].tolist()
+            for step, token in enumerate(new[i].tolist()):
+                text.append(token)
+                stops[i, step] |= ends_with_stop_string(self.tokenizer, text, strings)
+        counts = np.where(stops.any(1), stops.argmax(1) + 1, steps)
+        rows["held"] += counts
+        rows["drawn"] += counts
+        rows["last"] = new[:, -1]
+        rows["ended"] = stops.any(1) | (rows["drawn"] == rows["limit"])
+        for i in np.flatnonzero(rows["ended"]):
+            rows["job"][i].result.finish_reason = "stop" if stops[i].any() else "length"
+
+    def remove(self, gone: np.ndarray, version: int) -> list[list[int]]:
+        """Move these jobs' tokens into their results. Returns those tokens."""
+        responses = []
+        for job, slot, held in self.rows[["job", "slot", "held"]][gone].tolist():
+            responses.append(self._record["token"][slot, :held].tolist())
+            job.result.token_ids += responses[-1]
+            job.result.log_probs += self._record["log_prob"][slot, :held].tolist()
+            job.result.versions += [version] * held
+        self.rows = self.rows[~gone]
+        return responses

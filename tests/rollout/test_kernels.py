@@ -1,0 +1,134 @@
+"""Each set of the native engine's kernels against float64. Triton's run on a GPU, or with TRITON_INTERPRET=1."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hybridrl.engine.attention import LayerSpec, soft_cap
+from hybridrl.engine.packing import pack
+from hybridrl.rollout.native.cache import KVCache, Room
+from hybridrl.rollout.native.kernels import available_kernels
+from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection
+from hybridrl.rollout.native.sampler import Distribution, sample
+
+
+@pytest.fixture(params=["PyTorch", "C", "Triton"])
+def kernels(request):
+    """While a test holds it, tensors are made on its device."""
+    if request.param == "Triton" and not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
+        pytest.skip("no GPU")
+    options = available_kernels("cuda" if request.param == "Triton" else "cpu", torch.float32)
+    if not (found := [each for each in options if each.name == request.param]):
+        pytest.skip("no compiler")
+    torch.manual_seed(0)
+    with torch.device("cuda" if request.param == "Triton" and torch.cuda.is_available() else "cpu"):
+        yield found[0]
+
+
+def close(result, expected, atol=2e-5):
+    torch.testing.assert_close(result.double(), expected.double(), atol=atol, rtol=1e-5)
+
+
+def check_attention(kernels, prompts, sizes, spec, make, atol=2e-5):
+    """A prefill and three steps, between which sequences end. `make` gives q, k and v for that many rows."""
+    device = torch.get_default_device()
+    cache, stream = KVCache(device), pack(prompts)
+
+    def attend(step, q, k, v):
+        plan = Plan(*(torch.as_tensor(x) for x in step), cache.table)
+        return kernels.attend(q, k, v, cache.layer(0, k, v), plan, spec)
+
+    def plain(q, k, v):
+        k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        scores = soft_cap(torch.einsum("qhd,khd->hqk", q.double(), k) * spec.scale, spec.softcap)
+        weights = scores.masked_fill((behind < 0) | (behind >= (spec.window or len(k))), -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, v)
+
+    q, k, v = make(len(stream.tokens))
+    out = attend(cache.admit(stream, sizes, Room([4] * len(sizes), 999, 999), True)[1], q, k, v)
+    for path in stream.paths:
+        close(out[path], plain(q[path], k[path], v[path]), atol)
+    seen = [(k[path], v[path]) for path, size in zip(stream.paths, sizes, strict=True) for _ in range(size)]
+    for _ in range(3):
+        q, k, v = make(len(seen))
+        seen = [(torch.cat([a, k[i, None]]), torch.cat([b, v[i, None]])) for i, (a, b) in enumerate(seen)]
+        expected = torch.cat([plain(q[i, None], *own) for i, own in enumerate(seen)])
+        close(attend(cache.advance(), q, k, v), expected, atol)
+        cache.keep(alive := np.arange(len(seen)) % 3 != 1)
+        seen = [own for own, kept in zip(seen, alive, strict=True) if kept]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "k_size", "v_size", "window", "cap"), [(7, 1, 64, 64, None, None), (2, 2, 12, 6, 21, 2.0)]
+)
+def test_attention_over_shared_and_own_tokens(kernels, heads, kv_heads, k_size, v_size, window, cap):
+    def make(rows):
+        q, k = torch.randn(rows, heads + kv_heads, k_size).split([heads, kv_heads], 1)
+        return q, k, torch.randn(kv_heads, rows, v_size).transpose(0, 1)
+
+    prompts = [np.arange(150), np.array([9]), np.array([*range(70), 3, 4]), np.arange(30), np.arange(99)]
+    check_attention(kernels, prompts, [18, 1, 2, 1, 1], LayerSpec(0, k_size**-0.5, window, cap), make)
+
+
+def test_attention_in_bfloat16_tells_keys_apart_when_scores_are_large(kernels):
+    """Qwen2's keys have a large part in common, which cancels in the softmax unless the scores were rounded."""
+    if kernels.name != "PyTorch" and torch.get_default_device().type == "cpu":
+        pytest.skip("only float32")
+
+    def make(rows):
+        q, k, v = torch.randn(3, rows, 2, 16)
+        q[..., 0], k[..., 0] = 16, 128
+        return q.bfloat16(), k.bfloat16(), v.bfloat16()
+
+    check_attention(kernels, [np.arange(8)], [1], LayerSpec(0, 0.25), make, atol=0.03)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (37, 259), (5, 3), (1100, 50)])
+def test_products_of_any_shape(kernels, inputs, outputs):
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    for rows in (*range(1, 15), 33, 70, 300):
+        x, onto, bias = torch.randn(rows, inputs), torch.randn(rows, outputs), torch.randn(outputs)
+        expected = x.double() @ weight.double().T
+        close(kernels.linear(x, Projection(weight, bias)), expected + bias)
+        kernels.linear(x, Projection(weight, None), total := onto.clone())
+        close(total, expected + onto)
+
+
+@pytest.mark.parametrize("size", [6, 64, 100])
+def test_what_lies_between_the_products(kernels, size):
+    x, weight, angles = 4 * torch.randn(5, 4, size), torch.randn(size), torch.randn(5, size // 2)
+    x[0, 0, :2] = torch.tensor([200.0, -200.0])
+    exact = x.double()
+    close(kernels.norm(x[:, 1:], weight, 0.1), F.rms_norm(exact[:, 1:], (size,), weight.double(), 0.1))
+    close(kernels.gate(x.flatten(1)), (F.silu(exact[:, :2]) * exact[:, 2:]).flatten(1))
+    turned = torch.complex(*exact[:, :3].chunk(2, -1)) * (1j * angles.double()[:, None]).exp()
+    cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
+    close(kernels.rotate(x[:, :3], cos, sin), torch.cat([turned.real, turned.imag], -1))
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95])
+def test_the_nucleus_is_that_of_a_sort(kernels, top_p):
+    p = (torch.randn(4, 9000) * torch.tensor([[0.0], [1], [4], [500]])).softmax(-1)
+    ordered = p.sort(descending=True).values
+    mass = ordered.double().cumsum(-1)
+    expected = ordered.gather(1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
+    assert torch.equal(p >= kernels.nucleus(p, top_p), p >= expected)
+
+
+@pytest.mark.parametrize("width", [3, 256, 1000])
+def test_a_draw_inverts_the_distribution_and_never_takes_an_impossible_token(width):
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(300, width, generator=generator)
+    logits[:, 0] = logits[:, -1] = -torch.inf
+    draws = torch.rand(300, dtype=torch.float64, generator=generator)
+    draws[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+    tokens, log_probs = sample(logits, Distribution(0.7, -1, 1.0), draws, Kernels())
+    p = (logits.double() / 0.7).softmax(-1)
+    above, own = p.cumsum(-1)[range(300), tokens], p[range(300), tokens]
+    assert ((above - own - 1e-6 <= draws) & (draws <= above + 1e-6)).all()
+    close(log_probs, own.log())
+    assert sample(logits * torch.nan, Distribution(1.0, -1, 0.5), draws, Kernels())[1].isnan().all()
