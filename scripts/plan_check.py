@@ -131,7 +131,7 @@ class MeasuredWorker(ActorRolloutWorker):
 
         def watched(tokens: Any) -> torch.Tensor:
             logits = decode(tokens)
-            held = stored(tree_leaves([runner.cache.prompts.layers, runner.cache.responses.layers]))
+            held = stored(tree_leaves(runner.cache.layers))
             self.found["KV cache"] = max(self.found["KV cache"], held)
             return logits
 

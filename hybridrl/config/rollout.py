@@ -47,7 +47,7 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
     urls: list[str] = option([], "vLLM or SGLang servers that you run, one for each replica; empty, they are started.")
     python: str | None = option(None, "The Python that runs vLLM or SGLang; unset, the worker's own.")
     engine_kwargs: EngineArguments = section(EngineArguments)
-    enforce_eager: bool = option(False, "Keep vLLM or SGLang from compiling the model and capturing CUDA graphs.")
+    enforce_eager: bool = option(False, "Capture no CUDA graphs, and keep vLLM or SGLang from compiling the model.")
     quantization: str | None = option(None, "Give vLLM or SGLang weights in FP8, scaled by block.", choices=("fp8",))
     sync: SyncConfig = section(SyncConfig)
     timeout: float = option(

@@ -119,11 +119,7 @@ class Generation:
             tokens = max(data.max_prompt_length, min(tokens, self._groups * data.max_prompt_length))
         inner = max(x.mlp + x.expert_mlp * model.experts_per_token for x in model.layers) / self.tensor
         prefill = tokens * width * (3 * inner + (4 + model.experts_per_token) * model.hidden)
-        decode = sequences * model.vocab * (width + 3 * FLOAT)
-        if self._native:  # One layer's keys, and its scores, in float32.
-            keys = self._cached_tokens(sequences) * model.kv_heads * model.key_size if width < FLOAT else 0
-            decode = max(decode, FLOAT * (keys + 2 * sequences * model.heads * self.longest))
-        return max(prefill, decode)
+        return max(prefill, sequences * model.vocab * (width + (2 if self._native else 3) * FLOAT))
 
     def generating(self) -> Usage:
         """vLLM and SGLang take their whole cache at once, and the native rollout what its sequences need."""
@@ -140,7 +136,7 @@ class Generation:
         return tuned and family and self.actor.device == "cpu" and self.actor.width == FLOAT
 
     def idle(self) -> Usage:
-        return Usage(self.weights, kv_cache=0 if self._native else max(0, self.cache_room))
+        return Usage(self.weights, kv_cache=self.generating().kv_cache)
 
     @property
     def _sleeps(self) -> bool:
