@@ -24,6 +24,8 @@ def add_warmup(trainer: "PPOTrainer") -> None:
         trainer.total_steps += options.steps
         say(f"warm-up  {options.steps} more steps come first, on {examples.dataset}")
         say(*(f"columns  {layout}" for layout in examples.dataset.layouts))
+        if {"ref_log_prob", "kl"} & {*trainer.columns_needed(), *trainer.actor_loss.outputs}:
+            say("The KL is to the reference policy, which the warm-up does not change. To move it, run main_sft first.")
     # Also without one, since a resume that added or lost a warm-up would count its steps wrongly.
     trainer.checkpoints.expect("warmup", ", ".join(options.data.train_files) or "none", identity)
 
