@@ -52,6 +52,14 @@ def _reached_limit(error: BaseException | None) -> bool:
     return False
 
 
+async def unless_aborted(playing: asyncio.Future[Episode]) -> Episode:
+    try:
+        await asyncio.wait([playing])
+        return Episode(error="It was aborted.") if playing.cancelled() else playing.result()
+    finally:
+        playing.cancel()
+
+
 class _Runner(threads.Lane):
     """It has tools of its own, since a tool may hold connections that belong to one event loop."""
 
@@ -84,17 +92,14 @@ class Runners:
         self._home = asyncio.get_running_loop()
         self._endpoint: Endpoint | None = None
 
-    async def play(self, jobs: Sequence[Job]) -> list[Episode]:
+    def start(self, jobs: Sequence[Job]) -> list[asyncio.Future[Episode]]:
         """An episode that keeps failing comes back with its `error`. A failure of the rollout is raised."""
         self._batcher.failure = None
-        tasks = [asyncio.ensure_future(self._with_retries(job)) for job in jobs]
+        tasks: list[asyncio.Future[Episode]] = [asyncio.ensure_future(self._with_retries(job)) for job in jobs]
         self._playing.update(tasks)
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            self._playing.difference_update(tasks)
-            for task in tasks:
-                task.cancel()
+        for task in tasks:
+            task.add_done_callback(self._playing.discard)
+        return tasks
 
     def cancel(self) -> None:
         for task in self._playing:

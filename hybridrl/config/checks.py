@@ -5,6 +5,7 @@ import re
 from hybridrl import algorithms
 from hybridrl.algorithms.kl import EXACT_KL
 from hybridrl.algorithms.sampling import strategy_name
+from hybridrl.config.asynchronous import groups_kept, settle_asynchrony
 from hybridrl.config.entries import auxiliary_models, task_sets
 from hybridrl.config.model import UpdateConfig
 from hybridrl.config.plan import trained_roles, workers_on_own_pools
@@ -27,7 +28,8 @@ def check(config: Config) -> None:
         )
     if trainer.critic_warmup > 1 and not config.uses_critic:
         raise ConfigError("trainer.critic_warmup holds the actor back for a critic, but this run has none.")
-    if config.data.gen_batch_size not in (None, config.data.train_batch_size) and not strategy_name(config.algorithm):
+    settle_asynchrony(config)
+    if groups_kept(config) != config.data.train_batch_size and not strategy_name(config.algorithm):
         raise ConfigError("data.gen_batch_size may differ from data.train_batch_size only under a sampling strategy.")
     exact_kl = (roles.actor.use_kl_loss and roles.actor.kl_loss_type == EXACT_KL) or (
         config.algorithm.use_kl_in_reward and config.algorithm.kl_penalty == EXACT_KL

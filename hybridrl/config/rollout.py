@@ -54,6 +54,9 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
         1800.0, "Seconds in which vLLM or SGLang must start, answer a call, or finish one of its requests.", above=0
     )
     n: int = option(1, "Responses to each training prompt.", at_least=1)
+    over_sample_rate: float = option(
+        0.0, "Start more prompts than a step needs, and abort this share of them: the slowest.", at_least=0, at_most=0.9
+    )
     temperature: float = option(1.0, "Temperature of sampling, and so of every log-prob in training.", above=0)
     top_k: int = option(-1, "Sample among this many likeliest tokens; 0 or -1, among all.", at_least=-1)
     top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.", above=0, at_most=1)

@@ -88,7 +88,6 @@ FATES: dict[str, Fate] = {
     r".+\.(use_torch_compile|use_shm|use_orig_params|forward_prefetch)": Ignored("it only tunes verl's speed"),
     rf"{_ARR}\.rollout\.do_sample": Refused("training needs sampled responses", lambda value: value is True),
     r".+\.ulysses_sequence_parallel_size": Refused("that role has no such setting", lambda value: value == 1),
-    r"trainer\.max_staleness": Refused("training is synchronous", lambda value: value == 0),
     rf"{_ARR}\.rollout\.mode": Ignored("the rollout is always an asynchronous server"),
     rf"{_ARR}\.rollout\.dtype|.+\.model_dtype": Refused(f"{_ARR}.model.compute_dtype sets every precision"),
     r"trainer\.max_critic_ckpt_to_keep": Ignored("checkpoints are kept whole, by trainer.max_actor_ckpt_to_keep"),

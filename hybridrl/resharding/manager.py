@@ -52,6 +52,8 @@ class Policy(NamedTuple):
 class ReshardingManager:
     """Without `config`, the rollouts are the native ones in the actor's own processes."""
 
+    version = 0  # Of the weights that were last sent.
+
     def __init__(
         self, actor_rollout: WorkerGroup, rollouts: WorkerGroup | None = None, config: Config | None = None
     ) -> None:
@@ -88,7 +90,8 @@ class ReshardingManager:
         """Give every rollout replica the actor's weights. Checksums prove it: one missed update hides in log-probs."""
         if self.transport == "in_place":
             for rank, receipt in enumerate(self._actor_rollout.sync_weights()):
-                _verify(f"rank {rank}", receipt)
+                verify(f"rank {rank}", receipt)
+                self.version = receipt.sent_version
             return
         assert self._config is not None
         rollout = self._config.actor_rollout_ref.rollout
@@ -106,6 +109,7 @@ class ReshardingManager:
         self._has_base = adapter is not None  # Under LoRA a rollout keeps its weights even when it sleeps.
         self.make_room()
         on_rollout(self.rollouts.wake_rollout)
+        self.version = order.version
 
     def make_room(self) -> None:
         if self.rollouts is self._actor_rollout:
@@ -133,7 +137,7 @@ class ReshardingManager:
         for rank, receipts in enumerate(received):
             for worker, receipt in enumerate(receipts):
                 checksums = sent[sum(sizes[:rank]) + worker if self.transport == "ipc" else 0]
-                _verify(f"rank {rank}", Receipt(order.version, checksums, receipt["version"], receipt["checksums"]))
+                verify(f"rank {rank}", Receipt(order.version, checksums, receipt["version"], receipt["checksums"]))
 
     def _exchange(self, order: Order, receiving: Future, *arguments: Any) -> tuple[list[Any], list[Any]]:
         """Each side waits on the other, so the first that fails must release both, and is the one to blame."""
@@ -176,7 +180,7 @@ def _cause(error: BaseException) -> str:
     return getattr(error, "cause", type(error).__name__)
 
 
-def _verify(where: str, receipt: Receipt) -> None:
+def verify(where: str, receipt: Receipt) -> None:
     if receipt.held_version != receipt.sent_version:
         raise SyncError(
             f"The rollout on {where} missed a weight update: it holds version {receipt.held_version}, "

@@ -10,6 +10,7 @@ import torch
 from hybridrl.config import Config
 from hybridrl.engine import Engine
 from hybridrl.engine.device import resolve_dtype
+from hybridrl.engine.hf_model import distinct_weights, empty_model
 from hybridrl.rollout.base import Rollout
 from hybridrl.rollout.server.weights import ServedModel
 from hybridrl.transport.buckets import Summed, Weights
@@ -50,6 +51,12 @@ class WeightSource:
         model, rollout = self._roles.model, self._roles.rollout
         native = rollout.name == "native"
         return None if native else ServedModel(model, rollout, resolve_dtype(model.compute_dtype, self._device))
+
+    @functools.cached_property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        model = self._roles.model
+        shapes = empty_model(model, resolve_dtype(model.compute_dtype, self._device), torch.device("meta"))
+        return {name: weight.dtype for name, weight in distinct_weights(shapes)}
 
     def sends(self, transport: str) -> bool:
         return transport == "ipc" or self._rank == 0

@@ -42,6 +42,9 @@ class RewardManager:
 
         cls.__call__ = in_turn  # type: ignore[method-assign]
 
+    # Whether a row's score depends on its task and `response_text` alone. Then it is scored as soon as it is finished.
+    scores_rows_apart = False
+
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:
         self.config = config
 
@@ -69,6 +72,10 @@ register_reward_manager = REWARD_MANAGERS.register
 @register_reward_manager("naive")
 class FunctionRewardManager(RewardManager, thread_safe=True):
     """Calls the reward function on each response, in a pool of processes."""
+
+    @property
+    def scores_rows_apart(self) -> bool:  # type: ignore[override]
+        return type(self).__call__ is FunctionRewardManager.__call__  # A subclass may compare rows.
 
     def __init__(self, config: "RewardConfig", sources: set[str]) -> None:
         super().__init__(config, sources)

@@ -1,7 +1,8 @@
 """The contract of a generation back end."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -70,6 +71,14 @@ class Rollout(ABC):
     @abstractmethod
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
         """Requests that are submitted together and have the same prompt and images compute them once."""
+
+    def submit(self, requests: Sequence[GenerationRequest]) -> Sequence[Awaitable[GenerationResult]]:
+        """As `generate`, from an event loop, but each result can be awaited by itself."""
+
+        async def alone(request: GenerationRequest) -> GenerationResult:
+            return (await self.generate([request]))[0]
+
+        return [asyncio.ensure_future(alone(request)) for request in requests]
 
     @abstractmethod
     def abort(self, request_ids: Collection[str] | None = None) -> None:

@@ -1,5 +1,6 @@
 """Workers in the driver's own process, where a debugger can follow them."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from hybridrl.single_controller.cluster import environment, loopback_collectives
 from hybridrl.single_controller.dispatch import Call
 from hybridrl.single_controller.group import ResourcePool, WorkerGroup
 from hybridrl.single_controller.host import Host
+
+_ONE_AT_A_TIME = threading.RLock()  # As in a worker's own process, whichever thread calls.
 
 
 class InlineResourcePool(ResourcePool):
@@ -29,7 +32,7 @@ class InlineResourcePool(ResourcePool):
         if concurrent:
             futures = [host.serve(role, method, call) for host, call in called]
             return lambda: [future.result() for future in futures]
-        with environment(loopback_collectives()):
+        with _ONE_AT_A_TIME, environment(loopback_collectives()):
             results = [host.call(role, method, call) for host, call in called]
         return lambda: results
 

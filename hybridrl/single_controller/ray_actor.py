@@ -39,7 +39,8 @@ class ObjectHandle:
         return ray.get(self.ref)
 
 
-@ray.remote(concurrency_groups={"serve": 256})
+# Ray uses the threads in turn, and each keeps some 100 kB once it has served a call. Further async calls queue.
+@ray.remote(concurrency_groups={"serve": 48})
 class HostActor:
     def visible_devices(self) -> dict[str, str]:
         return visible_devices()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -49,6 +50,7 @@ class RayResourcePool(ResourcePool):
             raise RuntimeError("Make a RayResourcePool inside `with ray_session():`, or after `ray.init()`.")
         self.world_size, self._call_timeout = sum(process_on_nodes), call_timeout
         self._actors: list[Any] = []
+        self._order = threading.Lock()
         bundle = {"CPU": 1} | ({ACCELERATORS[device]: 1} if device != "cpu" else {})
         self._placements = [ray.util.placement_group([bundle] * n, strategy="STRICT_PACK") for n in process_on_nodes]
         try:
@@ -103,11 +105,12 @@ class RayResourcePool(ResourcePool):
             raise HybridRLError(f"No room on the cluster after {timeout:g} s, with {free} free. {facts}")
 
     def submit(self, role: str, method: str, calls: Sequence[Call | None], concurrent: bool) -> Callable[[], list[Any]]:
-        refs = {
-            rank: (actor.serve if concurrent else actor.call).remote(role, method, call)
-            for rank, (actor, call) in enumerate(zip(self._actors, calls, strict=True))
-            if call is not None
-        }
+        with self._order:  # Calls from two threads must reach all ranks in one order, or their collectives cross.
+            refs = {
+                rank: (actor.serve if concurrent else actor.call).remote(role, method, call)
+                for rank, (actor, call) in enumerate(zip(self._actors, calls, strict=True))
+                if call is not None
+            }
         return lambda: _collect(f"{role.partition('#')[0]}.{method}", refs, self._call_timeout, self._stragglers)
 
     def _stragglers(self, ranks: list[int]) -> list[int]:

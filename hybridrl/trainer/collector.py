@@ -1,6 +1,6 @@
 """Collecting experience: generate responses to tasks, and score them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,12 +13,13 @@ from hybridrl.config import Config
 from hybridrl.config.entries import task_sets
 from hybridrl.data import Task
 from hybridrl.protocol import DataProto
-from hybridrl.reward import RewardError, RewardManager
+from hybridrl.reward import RewardError, RewardManager, Rewards
 from hybridrl.rollout import SamplingParams
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.metrics import Recorder
+from hybridrl.trainer.progress import Progress
 
 VALIDATION_STREAM = 2**62  # Beyond any epoch.
 
@@ -59,11 +60,17 @@ class Collector:
         return replace(params, **changes)
 
     def collect(
-        self, tasks: Sequence[Task], samples: Sequence[SamplingParams], stream: int, recorder: Recorder
+        self,
+        tasks: Sequence[Task],
+        samples: Sequence[SamplingParams],
+        stream: int,
+        recorder: Recorder,
+        keep: int | None = None,
     ) -> DataProto:
         """A row for each task and sample, except those that could not be scored.
 
         `stream` is the epoch, or another number that sets this pass over the tasks apart from all others.
+        With `keep`, only that many tasks are waited for, and the rest are aborted.
         """
         fields: dict[str, Any] = {
             name: [getattr(task, name) for task in tasks]
@@ -83,19 +90,26 @@ class Collector:
         batch["sample"] = np.tile(np.arange(len(samples)), len(tasks))
         turn = 0
         batch["seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"], batch["sample"], turn)
+        if self.agents:
+            batch["task"] = [task for task in tasks for _ in samples]
+            batch["group_seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"])
+        progress = Progress(self.actor_rollout, batch, self.rules, keep)
         with recorder.timed("gen"):
             if self.agents:
-                batch["task"] = [task for task in tasks for _ in samples]
-                batch["group_seed"] = derive_seed(self.config.trainer.seed, stream, batch["index"])
-                batch = self.agents.play(batch, self.actor_rollout, recorder, needed=stream != VALIDATION_STREAM)
+                batch = self.agents.play(batch, progress, recorder, needed=stream != VALIDATION_STREAM)
                 if not len(batch):
                     return batch
                 batch.pop(non_tensor_batch_keys=["task", "group_seed", "request"])
             else:
-                batch.union(self.actor_rollout.generate_sequences(batch))
+                generated = progress.generate_sequences(batch)
+                if "request" in generated:
+                    batch = batch[generated.pop(non_tensor_batch_keys=["request"])["request"]]
+                batch.union(generated)
+        if keep is not None and keep < len(tasks):
+            recorder.count("rollout/aborted_groups", len(tasks) - keep)
         batch.pop(non_tensor_batch_keys=["prompt_ids", "sampling", *fields.keys() & {"prompt_images"}])
         with recorder.timed("reward"):
-            scored = self._score_episodes(batch) if self.agents else self.score(batch)
+            scored = self._score_episodes(batch) if self.agents else self.score(batch, rules=progress)
         recorder.count("reward/failed", len(Episodes(batch).last_rows) - len(Episodes(scored).last_rows))
         return scored
 
@@ -117,7 +131,9 @@ class Collector:
         batch["token_level_scores"], batch["reward_parts"] = scores, [parts.get(number) for number in episodes.numbers]
         return batch[np.isin(episodes.numbers, list(parts))]
 
-    def score(self, batch: DataProto, others_scored: bool = False) -> DataProto:
+    def score(
+        self, batch: DataProto, others_scored: bool = False, rules: Callable[[DataProto], Rewards] | None = None
+    ) -> DataProto:
         reward, lengths = self.config.reward, batch["response_length"]
         pending = self.reward_model.compute_rm_score(batch) if self.reward_model else None
         position = torch.arange(self.config.data.max_response_length)
@@ -137,7 +153,7 @@ class Collector:
         total = torch.zeros(len(batch))
         parts: list[dict[str, float]] = [{} for _ in range(len(batch))]
         if self.rules:
-            scores, found = self.rules(batch)
+            scores, found = (rules or self.rules)(batch)
             total = reward.effective_rule_weight * (by_rule := checked(scores))
             parts = [dict(row) for row in found] if found is not None else parts
         if pending:

@@ -82,6 +82,11 @@ class Placement:
         self._pools.append(self._stack.enter_context(InlineResourcePool(count)))
         return InlineWorkerGroup(self._pools[-1], worker_cls, *args)
 
+    def close_pool(self, pool: Any) -> None:
+        """End its workers. A role that is placed there again gets new ones."""
+        pool.close()
+        self.shared_pool = None if pool is self.shared_pool else self.shared_pool
+
     def release(self) -> None:
         """End every worker. Ray stays, for the groups that are made next."""
         self.shared_pool, self.groups = None, []

@@ -1,21 +1,28 @@
 """The one training loop. A recipe overrides one of its small methods, or registers a function."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
 from hybridrl.algorithms.episodes import Episodes
+from hybridrl.buffer import open_buffer
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
+from hybridrl.config.asynchronous import is_buffered
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import ROUTING
 from hybridrl.protocol import DataProto
+from hybridrl.resharding.published import Publisher
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.agents import Agents
+from hybridrl.trainer.asynchronous.meeting import weights_folder
+from hybridrl.trainer.asynchronous.programs import PROGRAMS, move_to_subfolder
+from hybridrl.trainer.asynchronous.source import BufferSource, offline_steps
 from hybridrl.trainer.base import Trainer
 from hybridrl.trainer.checkpoints.inputs import named_roles
 from hybridrl.trainer.collector import Collector
@@ -41,6 +48,9 @@ class PPOTrainer(Trainer):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self.run_folder = Path(config.trainer.default_local_dir).expanduser().resolve()
+        if config.trainer.mode in PROGRAMS:
+            move_to_subfolder(config)
         self.actor_loss = ActorLoss(config.actor_rollout_ref.actor)
         self.advantages = AdvantagePipeline(config.algorithm, config.data.max_response_length)
 
@@ -56,8 +66,9 @@ class PPOTrainer(Trainer):
             metrics |= self.update_critic(batch)
         if self.global_step - self.config.warmup.steps >= self.config.trainer.critic_warmup:
             metrics |= self.update_actor(batch)
-        with self.recorder.timed("update_weights"):
-            self.resharding.sync()
+        if self.global_step % self.config.trainer.sync_interval == 0:
+            with self.recorder.timed("update_weights"):
+                self.resharding.sync()
         return metrics
 
     def columns_needed(self) -> set[str]:
@@ -135,6 +146,8 @@ class PPOTrainer(Trainer):
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
     def validate(self) -> Metrics:
+        if self.global_step % self.config.trainer.sync_interval:  # The rollout is behind.
+            self.resharding.sync()
         return validate(self)
 
     def annotate_validation(self, batch: DataProto) -> DataProto:
@@ -153,46 +166,71 @@ class PPOTrainer(Trainer):
         self.agents = Agents(config, self.tokenizer, stack)
         self.prompts = prompts = Prompts(config, self.tokenizer, self.checkpoints.saved("data"), plan=self.agents.plan)
         by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
-        self.total_steps = config.trainer.total_training_steps or by_epochs
+        stored = offline_steps(config, self.run_folder, self.checkpoints.resumes) if config.trainer.offline else None
+        self.total_steps = config.trainer.total_training_steps or stored or by_epochs
         say(f"data     {prompts}; {self.total_steps} steps")
         self.checkpoints.expect("data", prompts.source, prompts.identity())
         add_warmup(self)
         check_models(config, self.tokenizer, prompts.longest)
         check_back_ends(config, placement.workers, installed=not placement.on_cluster)
         self._rules = None
-        if config.reward.effective_rule_weight and prompts.scored_sources:
+        if config.reward.effective_rule_weight and prompts.scored_sources and config.trainer.mode != "train":
             self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
             stack.callback(self._rules.close)
             self._rules.wait_ready()
 
     def _train(self, placement: Placement) -> None:
-        config, model = self.config, self.config.actor_rollout_ref.model
+        config, mode = self.config, self.config.trainer.mode
+        if mode in PROGRAMS:
+            return PROGRAMS[mode](self, placement)
         self.init_workers(placement)
-        self.resharding = Replicas(config, placement, self.actor_rollout)
+        self.resharding: Replicas | Publisher
+        self.source: ExperienceSource
+        generated = None
+        if mode == "train":
+            self.resharding = Publisher(config, self.actor_rollout, weights_folder(config, self.run_folder))
+        else:
+            self.resharding = Replicas(config, placement, self.actor_rollout)
+            self.source = generated = self.start_generating(placement, self.resharding)
+        with ExitStack() as stack:
+            if is_buffered(config):
+                buffer = stack.enter_context(closing(open_buffer(config.buffer, self.run_folder)))
+                self.source = BufferSource(
+                    config, buffer, self.actor_rollout, self.resharding, generated, self.recorder
+                )
+            states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
+            roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
+            self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
+            self.global_step = self.checkpoints.restore(roles, states)
+            self.resharding.sync()
+            stack.enter_context(self.source.running(self.global_step, self.total_steps))
+            Schedule(self, config.trainer, validates=bool(self.prompts.val and generated)).run()
+
+    def start_generating(self, placement: Placement, rollouts: Replicas) -> SyncSource:
+        config, model = self.config, self.config.actor_rollout_ref.model
         self.agents.start(placement, self._rules)
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, self.resharding, self._rules, self.reward_model, self.agents)
-        self.source: ExperienceSource = SyncSource(config, self.prompts, self.collector, self.recorder)
-        states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
-        roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
-        self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
-        self.global_step = self.checkpoints.restore(roles, states)
-        self.resharding.sync()
-        Schedule(self, config.trainer, validates=bool(self.prompts.val)).run()
+        self.collector = Collector(config, stops, rollouts, self._rules, self.reward_model, self.agents)
+        return SyncSource(config, self.prompts, self.collector, self.recorder)
 
     def init_workers(self, placement: Placement) -> None:
-        config, reward_model = self.config, self.config.reward.reward_model
+        config, learns = self.config, self.config.trainer.mode != "evaluate"
         self.actor_rollout = placement.group(
             self.actor_rollout_cls, config, "kl" in {*self.actor_loss.outputs, *self.columns_needed()}
         )
         self.ref_policy: WorkerGroup | None = None
-        if "ref_log_prob" in self.columns_needed():
+        if learns and "ref_log_prob" in self.columns_needed():
             self.ref_policy = (
                 self.actor_rollout
                 if reference_is_actor(config)
                 else placement.group(RefPolicyWorker, config, len(self.tokenizer), own=config.actor_rollout_ref.ref)
             )
-        self.critic = placement.group(CriticWorker, config, own=config.critic) if config.uses_critic else None
-        self.reward_model = (
-            placement.group(RewardModelWorker, config, own=reward_model) if reward_model.enable else None
+        self.critic = (
+            placement.group(CriticWorker, config, own=config.critic) if learns and config.uses_critic else None
         )
+        self.init_reward_model(placement)
+
+    def init_reward_model(self, placement: Placement) -> None:
+        options = self.config.reward.reward_model
+        scores = options.enable and self.config.trainer.mode != "train"
+        self.reward_model = placement.group(RewardModelWorker, self.config, own=options) if scores else None

@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,20 +12,25 @@ import torch
 from hybridrl.algorithms import estimator_inputs, select_rows
 from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config import Config
-from hybridrl.errors import HybridRLError
+from hybridrl.config.asynchronous import groups_kept
+from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.reward import RewardError
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.trainer.collector import Collector
+from hybridrl.trainer.draws import Draws
 from hybridrl.trainer.metrics import Recorder
 from hybridrl.trainer.prompts import Prompts
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 20  # Batches to try for one step, however small the data set.
+PATIENCE = 20  # Batches to try for one step, however small the data set.
 
 
 class ExperienceSource(Protocol):
+    def running(self, step: int, total_steps: int) -> AbstractContextManager[object]:
+        """Around the steps that follow `step`."""
+
     def next_batch(self) -> DataProto:
         """Generated, scored and filtered."""
 
@@ -38,15 +45,25 @@ class SyncSource:
     def __init__(self, config: Config, prompts: Prompts, collector: Collector, recorder: Recorder) -> None:
         self.config, self.collector, self.recorder = config, collector, recorder
         self.dataset, self.sampler = prompts.train, prompts.sampler
+        self.draws = Draws(self.sampler, config.trainer.explorer_rank, max(1, config.trainer.explorers))
         self.batches = 0
+
+    def running(self, step: int, total_steps: int) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def next_batch(self) -> DataProto:
         self.batches += 1
-        generator = torch.Generator().manual_seed(int(derive_seed(self.config.trainer.seed, self.batches)[0]))
+        batch = self.make(self.batches, self.recorder)
+        self.draws.finish(self.batches)
+        return batch
+
+    def make(self, number: int, recorder: Recorder) -> DataProto:
+        """The batch of this number. Several threads may each be making one."""
+        generator = torch.Generator().manual_seed(int(derive_seed(self.config.trainer.seed, number)[0]))
         algorithm, prompts = self.config.algorithm, self.config.data.train_batch_size
         kept: list[DataProto] = []
         for attempt in itertools.count(1):
-            batch = DataProto.concat([*kept, self._generate()])
+            batch = DataProto.concat([*kept, self._generate(number, recorder)])
             rows, uids, sample_on = select_rows(
                 algorithm, batch["uid"], self._ranked_by(batch), prompts, generator, attempt
             )
@@ -56,25 +73,35 @@ class SyncSource:
                 break
             found = f"{attempt} generated batches have given {len(set(uids))} of the {prompts} groups that a step needs"
             if algorithm.filter_groups.max_num_gen_batches <= 0 and attempt >= max(
-                _PATIENCE, self.sampler.steps_per_epoch
+                PATIENCE, self.sampler.steps_per_epoch
             ):
                 raise HybridRLError(f"{found}, and every prompt was tried. They are too easy or too hard.")
             if attempt % 5 == 0:
                 logger.warning("%s.", found)
-        self.recorder.add({"train/num_gen_batches": attempt})
+        recorder.add({"train/num_gen_batches": attempt})
         return kept[0]
 
-    def _generate(self) -> DataProto:
-        epoch, positions = self.sampler.next_batch()
+    def _generate(self, number: int, recorder: Recorder) -> DataProto:
+        epoch, positions = self.draws.take(number)
         rollout = self.config.actor_rollout_ref.rollout
         samples = [self.collector.sampling(rollout.temperature, rollout.top_k, rollout.top_p)] * rollout.n
         with_baseline = "reward_baselines" in estimator_inputs(self.config.algorithm)
         if with_baseline:  # In the same call as the samples, so that it shares their prompt.
             samples.append(self.collector.sampling(temperature=0))
-        batch = self.collector.collect([self.dataset[i] for i in positions], samples, epoch, self.recorder)
-        if not with_baseline:
-            return batch
-        greedy = batch["sample"] == rollout.n
+        tasks = [self.dataset[i] for i in positions]
+        batch = self.collector.collect(tasks, samples, epoch, recorder, keep=groups_kept(self.config))
+        batch = self._with_baselines(batch) if with_baseline else batch
+        place, scores = {task.index: i for task, i in zip(tasks, positions, strict=True)}, defaultdict(list)
+        lasts = (episodes := Episodes(batch)).last_rows
+        for index, score in zip(
+            batch["index"][lasts], episodes.totals("token_level_scores")[lasts].tolist(), strict=True
+        ):
+            scores[place[index]].append(score)
+        self.draws.observe(scores)
+        return batch
+
+    def _with_baselines(self, batch: DataProto) -> DataProto:
+        greedy = batch["sample"] == self.config.actor_rollout_ref.rollout.n
         baselines = dict(
             zip(batch["uid"][greedy], Episodes(batch).totals("token_level_scores")[greedy].tolist(), strict=True)
         )
@@ -94,8 +121,13 @@ class SyncSource:
         return torch.tensor([parts[metric] for parts in batch["reward_parts"]])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sampler": self.sampler.state_dict(), "batches": self.batches}
+        return {**self.draws.state_dict(), "batches": self.batches}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sampler.load_state_dict(state["sampler"])
+        if "sampler" not in state:
+            raise ConfigError(
+                "The saved run had no single place in the data: it had several explorers, or none. Resume it as it "
+                "ran, or train its model in a new run."
+            )
+        self.draws.load_state_dict(state)
         self.batches = state["batches"]

@@ -25,6 +25,7 @@ from hybridrl.workers.ref_policy import reference_is_actor, reference_model
 from hybridrl.workers.rollout import RolloutHost
 
 _READS = (*TOKEN_COLUMNS, ROUTING)
+_ENOUGH_TOKENS = 32  # For their mean gap to say more than rounding does.
 
 
 class ActorRolloutWorker(ModelWorker, RolloutHost):
@@ -46,7 +47,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
             )
             self.offload()
         self.source = WeightSource(config, self.engine, self.rank, self.address, self.device)
-        if roles.rollout.placement == "colocated":
+        if roles.rollout.placement == "colocated" and config.trainer.mode != "train":
             self.start_rollout(self.lora_rank())
         self.version = 0  # Steps that have updated the actor.
 
@@ -99,8 +100,11 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         return Policy(self.version, self.engine.adapter_config(), self.source.sender.address if sends else None)
 
     @register(Dispatch.ONE_TO_ALL)
-    def send_weights(self, order: Order, dtypes: dict[str, torch.dtype], changed_only: bool) -> dict[str, int] | None:
-        return self.source.send(order, dtypes, changed_only)
+    def send_weights(
+        self, order: Order, dtypes: dict[str, torch.dtype] | None, changed_only: bool
+    ) -> dict[str, int] | None:
+        """Without `dtypes`, in those that a rollout of this config has."""
+        return self.source.send(order, self.source.dtypes if dtypes is None else dtypes, changed_only)
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=_READS, stores=["old_log_probs", ROUTING])
     def compute_log_prob(self, batch: DataProto, sum_pi_squared: bool = False) -> DataProto:
@@ -120,7 +124,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         return self.infer(batch, kl="kl")
 
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
-        """A step's first mini-batch carries the rollout's log-probs and versions, which must be this policy's."""
+        """A step's first mini-batch carries the rollout's log-probs and versions, to be checked against its own."""
         if batch.meta_info.get("supervised"):
             return self._imitate(batch, loss, lr)
         self.onload(optimizer=True)
@@ -154,18 +158,23 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
 
     def _compare_with_rollout(self, batch: DataProto, seen: dict[str, torch.Tensor]) -> dict[str, float]:
         mask = batch["response_mask"].bool()
-        gaps = (seen["log_probs"] - batch["rollout_log_probs"])[mask].abs()
-        stale = (batch["weight_versions"][mask] != self.version).sum()
-        sums = torch.stack([x.double() for x in (mask.sum(), stale, gaps.sum(), seen["entropy"][mask].sum())])
+        # Stored experience, or that from before a restart, may give the same number to other weights.
+        own = not batch.meta_info.get("foreign_versions", False)
+        current = mask & (batch["weight_versions"] == self.version) & own
+        gaps = (seen["log_probs"] - batch["rollout_log_probs"])[current].abs()
+        sums = torch.stack([x.double() for x in (mask.sum(), current.sum(), gaps.sum(), seen["entropy"][mask].sum())])
         sums = sums if self.engine.reports else torch.zeros_like(sums)
         dist.all_reduce(sums)
-        tokens, stale_tokens = int(sums[0]), int(sums[1])
-        gap, entropy = (sums[2:] / max(1, tokens)).tolist()
-        if stale_tokens:
+        tokens, compared, gap, entropy = int(sums[0]), int(sums[1]), float(sums[2]), float(sums[3])
+        metrics = {"actor/entropy": entropy / tokens} if tokens else {}
+        if compared < tokens and own and self.config.trainer.max_staleness == 0:
             raise SyncError(
-                f"The rollout missed a weight update: {stale_tokens} of {tokens} tokens were drawn with other weights "
-                f"than the actor's, which are at version {self.version}."
+                f"The rollout missed a weight update: {tokens - compared} of {tokens} tokens were drawn with other "
+                f"weights than the actor's, which are at version {self.version}."
             )
+        if not compared or compared < min(tokens, _ENOUGH_TOKENS):
+            return metrics
+        gap /= compared
         model, rollout = self.config.actor_rollout_ref.model, self.config.actor_rollout_ref.rollout
         exact = resolve_dtype(model.compute_dtype, self.device) == torch.float32 and not rollout.quantization
         default = (0.002 if exact else 0.2) / min(1.0, rollout.temperature)
@@ -174,4 +183,4 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
                 f"The rollout's log-probs differ from the trainer's by {gap:.3g} on average, so the two do not compute "
                 f"the same policy. The limit is {tolerance:g} (actor_rollout_ref.rollout.log_prob_tolerance)."
             )
-        return {"actor/entropy": entropy, "training/rollout_log_prob_gap": gap} if tokens else {}
+        return metrics | {"training/rollout_log_prob_gap": gap}

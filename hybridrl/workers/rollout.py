@@ -1,10 +1,14 @@
 """The rollout role: a replica beside the actor, on a pool of its own, or as the client of a user's server."""
 
 import asyncio
-from collections.abc import Sequence
+import functools
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from hybridrl.config import Config
@@ -21,6 +25,7 @@ from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.single_controller.peer_access import all_visible, visible_devices
 from hybridrl.transport.order import Order
 from hybridrl.workers.base import processor_of, tokenizer_of
+from hybridrl.workers.tickets import Ticket
 
 if TYPE_CHECKING:
     from hybridrl.agent.batcher import Batcher
@@ -36,6 +41,10 @@ class RolloutHost(Worker):
     tokenizer: Any
     rollout: Rollout | None = None
     _runners: "Runners | None" = None
+
+    @functools.cached_property
+    def _tickets(self) -> dict[str, Ticket]:
+        return {}
 
     def start_rollout(self, lora_rank: int = 0) -> None:
         roles, data = self.config.actor_rollout_ref, self.config.data
@@ -93,8 +102,46 @@ class RolloutHost(Worker):
         requests = [GenerationRequest(*row, with_routing=roles.actor.router_replay.mode == "R3") for row in columns]
         if with_images := "prompt_images" in prompts:
             requests = [replace(r, images=images) for r, images in zip(requests, prompts["prompt_images"], strict=True)]
-        results, widths = await self._generate(requests), (data.max_prompt_length, data.max_response_length)
-        return results_to_batch(requests, results, self.tokenizer, *widths, with_images=with_images)
+        rollout, prefix = self.rollout, uuid.uuid4().hex
+        assert rollout is not None
+        requests = [replace(request, request_id=f"{prefix}-{row}") for row, request in enumerate(requests)]
+        ids = {request.request_id for request in requests}
+        results, ranks = await self._gather(
+            prompts, rollout.submit(requests), lambda: asyncio.to_thread(rollout.abort, ids)
+        )
+        check_output(roles.rollout.name, requests, results, len(self.tokenizer))
+        widths = data.max_prompt_length, data.max_response_length
+        batch = results_to_batch(requests, results, self.tokenizer, *widths, with_images=with_images)
+        if ranks is not None:
+            batch["finish_rank"] = ranks
+        return batch
+
+    async def _gather(
+        self, prompts: DataProto, rows: Sequence[Awaitable[Any]], abort: Callable[[], Awaitable[Any]]
+    ) -> tuple[list[Any], torch.Tensor | None]:
+        """The rows' results; and if the driver keeps only the first groups, the order in which they came."""
+        name = prompts.meta_info.get("ticket") or uuid.uuid4().hex
+        ticket = self._tickets[name] = Ticket(prompts["seed"].tolist(), rows, abort)
+        try:
+            results = await asyncio.gather(*ticket.rows)
+            return results, ticket.ranks() if prompts.meta_info.get("ranked") else None
+        finally:
+            if self._tickets.get(name) is ticket:
+                del self._tickets[name]
+            for row in ticket.rows:
+                row.cancel()
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def finished_rows(self, ticket: str, hurry: bool) -> list[tuple[int, str]]:
+        """The seed and text of the rows that have finished since the last call. An episode's text is left out."""
+        news = await self._tickets[ticket].news(hurry) if ticket in self._tickets else []
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True)
+        return [(seed, decode(row.token_ids) if isinstance(row, GenerationResult) else "") for seed, row in news]
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def abort_rest(self, ticket: str) -> None:
+        if ticket in self._tickets:
+            await self._tickets[ticket].abort()
 
     async def _generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
         assert self.rollout is not None
@@ -106,20 +153,30 @@ class RolloutHost(Worker):
         from hybridrl.agent.batcher import Batcher
 
         assert self.rollout is not None
-        exact = isinstance(self.rollout, NativeRollout) and self.device.type == "cpu"
+        repeats = self.config.trainer.max_staleness == 0 and not self.config.actor_rollout_ref.rollout.over_sample_rate
+        exact = repeats and isinstance(self.rollout, NativeRollout) and self.device.type == "cpu"
         return Batcher(self._generate, self.rollout.abort, float(exact) if lockstep is None else lockstep)
 
     async def _play(self, prompts: DataProto) -> DataProto:
         from hybridrl.agent.batch import episodes_to_batch
-        from hybridrl.agent.runners import Job, Runners
+        from hybridrl.agent.runners import Job, Runners, unless_aborted
 
         if self._runners is None:
             batcher = self.batcher(self.config.actor_rollout_ref.rollout.agent.lockstep)
             self._runners = Runners(self.config, self.tokenizer, batcher, **prompts.meta_info["agents"])
         seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
-        episodes = await self._runners.play(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
-        with_images = "prompt_images" in prompts
-        return episodes_to_batch(prompts["request"].tolist(), episodes, self.tokenizer, self.config, with_images)
+        playing = self._runners.start(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
+
+        async def abort() -> None:
+            for episode in playing:
+                episode.cancel()
+
+        episodes, ranks = await self._gather(prompts, list(map(unless_aborted, playing)), abort)
+        requests = prompts["request"].tolist()
+        batch = episodes_to_batch(requests, episodes, self.tokenizer, self.config, "prompt_images" in prompts)
+        if ranks is not None:
+            batch["finish_rank"] = ranks[np.searchsorted(requests, batch["request"])]
+        return batch
 
     @register(Dispatch.ONE_TO_ALL)
     def release_rollout(self) -> None:

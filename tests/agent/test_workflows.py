@@ -233,3 +233,30 @@ def test_each_task_set_is_sampled_and_trained_at_its_own_temperature(agents):
         agents.train("rollout.task_sets.hott.top_k=3", rows=rows)
     with pytest.raises(HybridRLError, match=r"task_sets\.hot\.temperature must be above 0"):
         agents.train("rollout.task_sets.hot.temperature=0", rows=rows)
+
+
+SLOW_ON_ONE = """
+import asyncio
+
+class Mine(AgentLoop):
+    gives_reward = True
+
+    async def run(self, task):
+        reply = await self.policy.chat(task.raw_prompt)
+        if task.index == 1:
+            await asyncio.sleep(WAIT)
+        return len(str(reply)) % 5
+"""
+
+
+def test_a_straggling_episode_is_aborted_and_not_counted_as_failed(agents):
+    rows = [{"prompt": "Say " + "ab" * i} for i in range(4)]
+    settings = *agents.with_loop(SLOW_ON_ONE.replace("WAIT", "3600")), "rollout.over_sample_rate=0.25"
+    metrics = agents.train(*settings, rows=rows)
+    assert set(agents.batch["index"]) == {0, 2, 3} and metrics["agent/failed"] == 0
+
+
+def test_agents_train_asynchronously(agents):
+    settings = *agents.with_loop(SLOW_ON_ONE.replace("WAIT", "0.3")), "trainer.max_staleness=2"
+    agents.train(*settings, "trainer.total_training_steps=3")
+    assert agents.run.series("staleness/max") == [0, 1, 2] and agents.run.series("agent/turns/mean") == [1, 1, 1]

@@ -65,6 +65,9 @@ class NativeRollout(Rollout):
         self._asleep: list[tuple[torch.UntypedStorage, int, Any]] | None = None
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
+        return list(await asyncio.gather(*self.submit(requests)))
+
+    def submit(self, requests: Sequence[GenerationRequest]) -> list[asyncio.Future[GenerationResult]]:
         check_requests(requests, self._vision is not None)
         if any(request.with_routing for request in requests):
             self._routers.require()
@@ -73,7 +76,7 @@ class NativeRollout(Rollout):
             job.done.set_running_or_notify_cancel()
         self._inbox.append(jobs)
         self._schedule()
-        return list(await asyncio.gather(*(asyncio.wrap_future(job.done) for job in jobs)))
+        return [asyncio.wrap_future(job.done) for job in jobs]
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:

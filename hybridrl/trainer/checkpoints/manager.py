@@ -1,7 +1,6 @@
 """A run's checkpoints, as a trainer uses them: `restore`, then `save` and `log` step by step, then `finish`."""
 
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
@@ -14,6 +13,7 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.loader import to_yaml
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import WorkerError
+from hybridrl.trainer.background import in_background
 from hybridrl.trainer.checkpoints.inputs import Role
 from hybridrl.trainer.checkpoints.keeper import PUSHED, Keeper
 from hybridrl.trainer.checkpoints.origin import changed_inputs, changed_settings, find_origin, last_exact
@@ -48,6 +48,10 @@ class Checkpoints:
         self._settling: Future[None] | None = None
         self.last: Path | None = None  # The checkpoint that was last begun or loaded,
         self.last_step = 0  # and its step.
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self._origin and self._origin.exact)
 
     def saved(self, name: str) -> dict[str, Any] | None:
         """The identity that the run to go on from recorded for an input, unless that input may differ."""
@@ -140,7 +144,7 @@ class Checkpoints:
             return announce if exact else lambda: None
 
         if any(role.options.async_save for role in roles.values()):
-            self._committing = _in_background(commit)
+            self._committing = in_background(commit)
         else:
             commit()()
         self.last, self.last_step, self._unsettled = self.folder.path / name_of(step), step, True
@@ -183,7 +187,7 @@ class Checkpoints:
                 self._keeper.settle()
 
         if self._unsettled:
-            self._unsettled, self._settling = False, _in_background(settle)
+            self._unsettled, self._settling = False, in_background(settle)
 
     def _collect(self) -> None:
         committing, self._committing = self._committing, None
@@ -217,17 +221,3 @@ class Checkpoints:
             self._origin, self._changed = last_exact(self._local, self._remote) or self._first_origin, set()
             for name, recorded in list(self._inputs.items()):
                 self.expect(name, **recorded)
-
-
-def _in_background(work: Callable[[], Any]) -> Future[Any]:
-    """On a thread that does not hold up an exit, as an executor's would."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="checkpoint", daemon=True).start()
-    return future

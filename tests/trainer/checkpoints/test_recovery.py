@@ -21,7 +21,6 @@ from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import Dispatch, RayResourcePool, RayWorkerGroup, Worker, WorkerError, register
 from hybridrl.trainer import PPOTrainer
 from hybridrl.trainer.failures import is_loss
-from hybridrl.trainer.metrics import Recorder
 from hybridrl.workers import ActorRolloutWorker
 from tests.runs import Run, on_pool, overrides, train
 from tests.trainer.checkpoints.stops import ADAM, PPO, assert_same, saved_steps, signalled, steps
@@ -72,7 +71,7 @@ def test_a_run_goes_back_after_deaths_and_ends_as_if_there_had_been_none(tmp_pat
 
 def test_a_hang_is_named_and_restarts_have_a_limit(tmp_path, tiny, ray_pool):
     class Frozen(PPOTrainer):
-        actor_rollout_cls = Mortal
+        actor_rollout_cls, process = Mortal, None
 
         def update_actor(self, batch):
             assert self.actor_rollout.pool._call_timeout == 500
@@ -94,7 +93,8 @@ def test_a_hang_is_named_and_restarts_have_a_limit(tmp_path, tiny, ray_pool):
             )
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            Frozen.process.kill()
+            if Frozen.process:
+                Frozen.process.kill()
 
 
 class Straggler(Worker):
@@ -196,7 +196,6 @@ def test_two_commands_share_a_machine_and_each_saves_when_its_process_group_is_s
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="a worker grows by some 30 MB over its first 256 async calls, for a cause not yet proved")
 def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
     """With saves in the background, retention and validation all along."""
     samples = []
@@ -205,9 +204,6 @@ def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
         actor_rollout_cls = Mortal
 
         def annotate(self, batch):
-            # Ray serves async calls on 256 threads in turn, and each may take memory when it first generates.
-            for _ in range(300 if self.global_step == 1 else 0):
-                self.collector.collect([self.prompts.train[0]], [self.collector.sampling(1.0)] * 2, 0, Recorder())
             if self.global_step % 20 == 0:
                 gc.collect()
                 stored = (
@@ -223,6 +219,6 @@ def test_memory_stays_flat_over_300_steps(tmp_path, tiny, ray_pool):
     train(tmp_path, tiny(), *settings, f"data.val_files={tmp_path}/rows.jsonl", trainer=on_pool(ray_pool(2), Measuring))
     print(np.array(samples, dtype=int))
     early, late = np.array(samples[2:6]), np.array(samples[-4:])
-    assert (np.median(late, 0)[:3] < 1.02 * np.median(early, 0)[:3]).all()
+    assert (np.median(late, 0)[:3] - np.median(early, 0)[:3] < 8 * 2**20).all()
     # Ray reports its store a moment late, so a sample may count the batch before too.
     assert 0 < late[:, 3].max() <= 3 * early[:, 3].max() and 0 < late[:, 4].min() <= early[:, 4].max()

@@ -1,0 +1,1 @@
+"""Generation and training that overlap, in one program or in several."""

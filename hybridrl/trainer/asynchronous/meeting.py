@@ -1,0 +1,99 @@
+"""What a trainer and its explorers tell each other, through their buffer's notes."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hybridrl.buffer import Buffer
+from hybridrl.config import Config
+from hybridrl.errors import HybridRLError
+
+logger = logging.getLogger(__name__)
+
+# The trainer's note has the run's `terms`, the `version` and `updates` of its latest weights, and the `horizon`: the
+# last batch that those weights may begin. An explorer's note is its position after the last batch that it stored.
+TRAINER = "trainer"
+POLL_SECONDS = 0.1
+
+
+def explorer_name(rank: int) -> str:
+    return f"explorer_{rank}"
+
+
+def weights_folder(config: Config, run_folder: Path) -> Path:
+    return Path(config.actor_rollout_ref.rollout.sync.folder or run_folder, "weights").expanduser().resolve()
+
+
+def terms(config: Config) -> dict[str, Any]:
+    """The settings under which experience means the same to both sides."""
+    roles, data, trainer = config.actor_rollout_ref, config.data, config.trainer
+    sections: dict[str, tuple[Any, str]] = {
+        "data": (data, "train_batch_size max_prompt_length max_response_length"),
+        "actor_rollout_ref.model": (roles.model, "lora_rank"),
+        "actor_rollout_ref.rollout": (roles.rollout, "name quantization n temperature"),
+        "actor_rollout_ref.actor.router_replay": (roles.actor.router_replay, "mode"),
+        "algorithm": (config.algorithm, "adv_estimator"),
+        "trainer": (trainer, "seed explorers"),
+    }
+    return {f"{name}.{key}": section[key] for name, (section, keys) in sections.items() for key in keys.split()}
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"{key} is {ours[key]} here and {theirs[key]} there" for key in ours if theirs.get(key, ours[key]) != ours[key]
+    )
+
+
+@contextmanager
+def heartbeat(buffer: Buffer, name: str, timeout: float) -> Iterator[None]:
+    """From a thread of its own, so that a side that is only slow is waited for."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while True:
+            try:
+                buffer.write([], {f"{name}/alive": uuid.uuid4().hex})
+            except HybridRLError as error:  # If it lasts, the program's own next call reports it.
+                logger.debug("No heartbeat: %s", error)
+            if ended.wait(min(5.0, timeout / 5)):
+                return
+
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(5)
+
+
+class Vigil:
+    """Over one other program. It goes by this machine's clock alone."""
+
+    def __init__(self, name: str, command: str, timeout: float) -> None:
+        self._name, self._command, self._timeout = name, command, timeout
+        self._seen: object = None
+        self._since = time.monotonic()
+
+    def note(self, sign: object) -> None:
+        if sign != self._seen:
+            self._seen, self._since = sign, time.monotonic()
+
+    def watch(self, notes: Mapping[str, Any]) -> None:
+        self.note(notes.get(f"{self._name}/alive"))
+
+    @property
+    def silent(self) -> bool:
+        return time.monotonic() - self._since > self._timeout
+
+    def require(self, awaited: str) -> None:
+        if self.silent:
+            raise HybridRLError(
+                f"Waiting for {awaited}, but {self._name} has given no sign of life for {self._timeout:g} s "
+                f"(trainer.sync_timeout). Start it with {self._command}, and run this command again: nothing is lost."
+            )

@@ -1,0 +1,135 @@
+"""The programs that run beside a trainer: `trainer.mode=explore` and `evaluate`. Each has a subfolder of the run's."""
+
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from hybridrl.buffer import Buffer, open_buffer
+from hybridrl.config import Config, ConfigError
+from hybridrl.resharding.published import Publication
+from hybridrl.trainer.asynchronous.explorer import Explorer
+from hybridrl.trainer.asynchronous.meeting import (
+    POLL_SECONDS,
+    TRAINER,
+    Vigil,
+    differences,
+    explorer_name,
+    heartbeat,
+    terms,
+    weights_folder,
+)
+from hybridrl.trainer.checkpoints.origin import changed_inputs
+from hybridrl.trainer.checkpoints.store import Store, name_of
+from hybridrl.trainer.console import say
+from hybridrl.trainer.metrics import Metrics
+from hybridrl.trainer.placement import Placement
+from hybridrl.trainer.replicas import Replicas, Subscribers
+from hybridrl.trainer.run_folder import METRICS
+
+if TYPE_CHECKING:
+    from hybridrl.trainer.ppo import PPOTrainer
+
+
+def move_to_subfolder(config: Config) -> None:
+    """So that one command line serves every program of a run, with only the mode changed."""
+    trainer = config.trainer
+    name = explorer_name(trainer.explorer_rank) if trainer.mode == "explore" else "evaluation"
+    trainer.default_local_dir = f"{trainer.default_local_dir}/{name}"
+    trainer.default_hdfs_dir = trainer.resume_from_path = trainer.push_to_hub = None
+    trainer.resume_mode = "auto"
+
+
+def explore(run: "PPOTrainer", placement: Placement) -> None:
+    config, folder = run.config, run.checkpoints.folder
+    name, timeout = explorer_name(config.trainer.explorer_rank), config.trainer.sync_timeout
+    folder.begin(folder.history())
+    with closing(open_buffer(config.buffer, run.run_folder)) as buffer, heartbeat(buffer, name, timeout):
+        trainer = Vigil(TRAINER, "trainer.mode=train", timeout)
+        note = _meet(run, buffer, trainer, name)
+        if note["done"]:
+            return say("The trainer has made all its steps.")
+        run.init_reward_model(placement)
+        replicas = Subscribers(config, placement, weights_folder(config, run.run_folder), note["lora_rank"])
+
+        def follow(notes: Mapping[str, Any], idle: bool) -> None:
+            note = notes[TRAINER]
+            # Never an older version, as a restarted trainer has at first: batches in flight would get too stale.
+            if note["version"] > replicas.publication.version or replicas.broken:
+                replicas.publication = _claim(buffer, name)
+                replicas.sync()
+                buffer.write([], {f"{name}/loading": []})
+            trainer.watch(notes)
+            if idle:
+                trainer.require("new weights, or room in the buffer")
+
+        def stored(number: int, metrics: Metrics) -> None:
+            folder.log(number, metrics | {"explorer/version": replicas.version})
+            say(f"batch {number}  score {metrics['critic/score/mean']:.3f}  weights {replicas.version}")
+
+        with closing(replicas):
+            Explorer(config, run.start_generating(placement, replicas), buffer).run(stored, follow)
+    say("The trainer needs no more batches.")
+
+
+def _meet(run: "PPOTrainer", buffer: Buffer, trainer: Vigil, name: str) -> dict[str, Any]:
+    if TRAINER not in buffer.notes():
+        say("Waiting for the trainer's first weights.")
+    while TRAINER not in (notes := buffer.notes()):
+        trainer.watch(notes)
+        trainer.require("the first weights")
+        time.sleep(POLL_SECONDS)
+    if changed := differences(terms(run.config), notes[TRAINER]["terms"]):
+        raise ConfigError(f"The trainer on this buffer has other settings: {changed}.")
+    data = run.prompts.identity()
+    if notes.get(f"{name}/data", data) != data and "data" not in run.config.trainer.resume_despite:
+        raise ConfigError(
+            f"data.train_files is not what {name} read before. If that is meant, set trainer.resume_despite=[data]."
+        )
+    buffer.write([], {f"{name}/data": data})
+    return notes[TRAINER]
+
+
+def _claim(buffer: Buffer, name: str) -> Publication:
+    """The latest weights, once the trainer is sure to see that they must stay."""
+    claimed = None
+    while (note := buffer.notes()[TRAINER])["updates"] != claimed:
+        buffer.write([], {f"{name}/loading": (claimed := note["updates"])})
+    return Publication(note["version"], note["updates"])
+
+
+def evaluate(run: "PPOTrainer", placement: Placement) -> None:
+    """Each time, the latest checkpoint: any that came in between are passed over."""
+    config, folder, store = run.config, run.checkpoints.folder, Store(run.run_folder)
+    folder.begin(folder.history())
+    run.init_workers(placement)
+    run.resharding = Replicas(config, placement, run.actor_rollout)
+    run.start_generating(placement, run.resharding)
+    trainer = Vigil(TRAINER, "trainer.mode=train or both", config.trainer.sync_timeout)
+    done = max((record["step"] for record in folder.history()), default=-1)
+    model = {"actor": run.actor_rollout.describe_model()}
+    while done < run.total_steps:
+        latest = next((step for step in reversed(store.steps()) if step > done and store.is_whole(step)), None)
+        if latest is None:
+            trainer.note(len(store.read(METRICS)))
+            trainer.require("a new checkpoint")
+            time.sleep(10 * POLL_SECONDS)
+            continue
+        checkpoint = store.open(name_of(latest))
+        changed_inputs(checkpoint, model, config.trainer.resume_despite)
+        run.resharding.release()
+        try:
+            if any(file.startswith("actor/huggingface/model") for file in checkpoint.manifest.get("files", ())):
+                run.actor_rollout.load_checkpoint(str(checkpoint.path / "actor"))
+            else:
+                run.actor_rollout.load_state(str(checkpoint.path / "actor" / "state"))
+        except Exception:
+            if store.is_whole(latest):
+                raise
+            continue  # The trainer has removed it for a newer one.
+        run.resharding.sync()
+        run.global_step = done = latest
+        folder.log(done, run.validate())
+
+
+PROGRAMS = {"explore": explore, "evaluate": evaluate}

@@ -1,0 +1,1 @@
+from tests.trainer.checkpoints.conftest import quick_rewards  # noqa: F401

@@ -1,0 +1,71 @@
+"""Explorers, a trainer and an evaluator that meet only through a buffer and files."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from hybridrl.errors import HybridRLError
+from tests.oracle import relative_error
+from tests.runs import train
+from tests.trainer.asynchronous.programs import Noting, Processes, on_threads, survive_kills
+from tests.trainer.checkpoints.stops import ADAM, PPO, steps
+
+
+@pytest.mark.parametrize("settings", [[*ADAM, *PPO], ["model.lora_rank=4", "buffer.backend=file"]], ids=["ppo", "lora"])
+def test_without_staleness_two_programs_give_the_synchronous_weights(tmp_path, tiny, settings):
+    expected = train(tmp_path / "plain", tiny(), steps(4), *(word for word in settings if "buffer" not in word))
+    actual = on_threads(tmp_path, tiny(), steps(4), *settings)
+    assert relative_error(actual.weights(), expected.weights()) == 0
+    assert len(actual.series("training/rollout_log_prob_gap")) == 4
+    assert len(list((actual.path / "weights").iterdir())) <= 3
+
+
+def test_stored_experience_trains_a_new_model_and_an_evaluator_follows(tmp_path, tiny):
+    stored, validated = f"buffer.path={tmp_path}/stored.db", f"data.val_files={tmp_path}/rows.jsonl"
+    online = train(tmp_path, tiny(), steps(3), stored, validated, trainer=Noting)
+    groups = sorted(uid for step in Noting.last.trained for uid in step)
+    train(tmp_path, tiny(), steps(3), stored, validated, "trainer.mode=evaluate")
+    [record] = map(json.loads, (online.path / "evaluation" / "metrics.jsonl").read_text().splitlines())
+    assert record["step"] == 3 and len(record) > 2 and record.items() <= online.metrics[-1].items()
+
+    offline = "trainer.mode=train", "trainer.explorers=0", "trainer.total_training_steps=null", "buffer.max_reads=2"
+    run = train(tmp_path / "offline", tiny("qwen3"), stored, *offline, "buffer.strategy=lfu", trainer=Noting)
+    assert sorted(key.partition("/")[2] for step in Noting.last.trained for key in step) == sorted(2 * groups)
+    assert run.series("rollout_corr/rollout_is_oob_ratio")[0] > 0 and min(run.series("actor/grad_norm")) > 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        ("train", "batch 1, but explorer_0 has given no sign of life for 0.5 s"),
+        ("explore", "first weights, but trainer has given no sign"),
+    ],
+)
+def test_a_side_that_waits_alone_says_so(tmp_path, tiny, mode, message):
+    with pytest.raises(HybridRLError, match=message):
+        train(tmp_path, tiny(), f"trainer.mode={mode}", "trainer.sync_timeout=0.5")
+    if mode == "train":  # Now there are weights, from a trainer that is dead.
+        with pytest.raises(HybridRLError, match=r"rollout.temperature is 0.5 here and 1.0 there"):
+            train(tmp_path, tiny(), "trainer.mode=explore", "rollout.temperature=0.5")
+        with pytest.raises(HybridRLError, match=r"new weights.*but trainer has given no sign"):
+            train(tmp_path, tiny(), "trainer.mode=explore", "trainer.sync_timeout=0.5")
+
+
+@pytest.mark.slow
+def test_two_processes_on_ray_give_the_synchronous_weights(tmp_path, tiny):
+    settings = *ADAM, steps(3), "trainer.launcher=ray", "algorithm.filter_groups.enable=true"
+    with Processes(tmp_path, tiny(), *settings) as programs:
+        programs.start("trainer")
+        programs.start("explorer_0")
+        actual, _ = programs.finish()
+    assert relative_error(actual.weights(), train(tmp_path / "plain", tiny(), *settings).weights()) == 0
+
+
+@pytest.mark.slow
+def test_killing_any_program_loses_nothing_and_repeats_nothing(tmp_path, tiny):
+    trained = survive_kills(tmp_path, tiny(), f"buffer.path={tmp_path}/buffer.db")
+    with closing(sqlite3.connect(tmp_path / "buffer.db")) as database:
+        stored = dict(database.execute("select key, reads from experiences"))
+    assert stored == {f"{step}/{uid}": 1 for step, uids in enumerate(trained, 1) for uid in uids}
