@@ -31,6 +31,11 @@ CASES = {
         f"quickstart-{seed}": Case(f"{MAIN} algorithm.adv_estimator=grpo trainer.seed={seed}", 0.3)
         for seed in (1, 2, 3)
     },
+    **{
+        f"stale{bound}-{seed}": Case(f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed}", 0.3)
+        for bound in (1, 4)
+        for seed in (1, 2, 3)
+    },
     "negated": Case(
         f"{MAIN} custom_reward_function.path=scripts/learning_runs.py custom_reward_function.name=negated", control=True
     ),
