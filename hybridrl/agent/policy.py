@@ -66,7 +66,7 @@ class Policy:
     ) -> None:
         self.episode = Episode()
         self._config, self._template, self._generate = config, template, generate
-        self._sampling, self._seed, self._task = sampling, seed, task
+        self._sampling, self.seed, self._task = sampling, seed, task
         self._home = asyncio.get_running_loop()
         self._tips: dict[Sample, _Tip] = {}
         self._busy: set[Sample] = set()
@@ -156,7 +156,7 @@ class Policy:
             raise EpisodeOver(f"{EpisodeOver.REACHED} {limit}.")
         limit_now = min(room, self._sampling.max_new_tokens, max_tokens or room)
         params = replace(self._sampling, max_new_tokens=limit_now, stop=(*self._sampling.stop, *stop))
-        seed = int(derive_seed(self._seed, self.turns)[0]) if self.turns else self._seed
+        seed = int(derive_seed(self.seed, self.turns)[0]) if self.turns else self.seed
         self.turns += 1
         self._busy.add(sample)
         routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"

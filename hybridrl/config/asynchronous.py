@@ -99,6 +99,7 @@ def settle_asynchrony(config: "Config") -> None:
 
 def _check_reading(config: "Config") -> None:
     trainer, buffer = config.trainer, config.buffer
+    buffer.check()
     if trainer.max_staleness == 0 and buffer.replay_size:
         raise ConfigError("Replayed experience is stale, so buffer.replay_size needs trainer.max_staleness above 0.")
     if trainer.max_staleness >= 0 and not buffer.replay_size and (buffer.strategy != "fifo" or buffer.max_reads != 1):

@@ -20,6 +20,7 @@ from hybridrl.config.model import (
     TrainedRoleConfig,
     UpdateConfig,
 )
+from hybridrl.config.profiling import ProfilingConfig
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.config.tracking import TrackingConfig
 from hybridrl.config.verl_keys import Fate
@@ -118,7 +119,7 @@ class RewardsConfig(RewardConfig):
 
 
 @dataclass
-class TrainerConfig(CheckpointsConfig, AsynchronyConfig, TrackingConfig):
+class TrainerConfig(CheckpointsConfig, AsynchronyConfig, ProfilingConfig, TrackingConfig):
     default_local_dir: str = option("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder.")
     total_epochs: int = option(
         30, "Passes over the training prompts, counted as if each step generated one batch.", at_least=1

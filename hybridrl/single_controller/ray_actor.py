@@ -19,6 +19,7 @@ from hybridrl.single_controller.cluster import compute_threads
 from hybridrl.single_controller.dispatch import Call, data_parallel
 from hybridrl.single_controller.host import Host
 from hybridrl.single_controller.peer_access import has_peer_access, visible_devices
+from hybridrl.single_controller.timeline import span
 from hybridrl.single_controller.variables import Inheritance
 from hybridrl.single_controller.worker import registration_of
 
@@ -91,7 +92,8 @@ class HostActor:
 
     def _finish(self, role: str, method: str, wait: Callable[[], Any]) -> Any:
         try:
-            result = wait()
+            with span(role, method):
+                result = wait()
         except HybridRLError as error:
             return Failure(str(error), type(error).__name__)
         except Exception as error:

@@ -47,7 +47,7 @@ class Trainer(ABC):
     def fit(self) -> None:
         config = self.config
         with ExitStack() as stack:
-            placement = Placement(config, stack)
+            placement = self.placement = Placement(config, stack)
             if config.trainer.dry_run:
                 return self._dry_run(placement)
             say(*config.notices, *self._describe(placement))

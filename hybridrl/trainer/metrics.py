@@ -25,6 +25,9 @@ class Recorder:
     def add(self, metrics: Mapping[str, float]) -> None:
         self._metrics.update(metrics)
 
+    def __getitem__(self, name: str) -> float:
+        return self._metrics[name]
+
     def count(self, name: str, amount: float) -> None:
         self._metrics[name] = self._metrics.get(name, 0) + amount
 

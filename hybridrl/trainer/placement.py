@@ -21,6 +21,7 @@ from hybridrl.single_controller import (
 )
 from hybridrl.single_controller.cluster import accelerators_per_node, given_cluster
 from hybridrl.single_controller.shared_folder import require_shared
+from hybridrl.single_controller.timeline import TIMELINE_VARIABLES, write_timeline
 from hybridrl.single_controller.variables import run_variables
 
 
@@ -32,6 +33,11 @@ class Placement:
         trainer = config.trainer
         stack.enter_context(run_variables(trainer.env_vars))
         self._inline = trainer.launcher == "inline"
+        self._timeline = trainer.timeline_file
+        if self._timeline:
+            if self._inline:
+                raise ConfigError("trainer.timeline_file is Ray's, so it needs trainer.launcher=ray.")
+            stack.enter_context(run_variables(TIMELINE_VARIABLES))
         self.on_cluster = not self._inline and given_cluster(trainer.ray_address)
         if self.on_cluster and not trainer.dry_run:
             files = [owner[key] for owner, key in config.actor_rollout_ref.rollout.agent_files]
@@ -85,6 +91,7 @@ class Placement:
     def close_pool(self, pool: Any) -> None:
         """End its workers. A role that is placed there again gets new ones."""
         pool.close()
+        self.groups = [group for group in self.groups if group.pool is not pool]
         self.shared_pool = None if pool is self.shared_pool else self.shared_pool
 
     def release(self) -> None:
@@ -92,6 +99,11 @@ class Placement:
         self.shared_pool, self.groups = None, []
         while self._pools:
             self._pools.pop().close()
+
+    def _write_timeline(self) -> None:
+        path, self._timeline = self._timeline, None
+        if path:
+            write_timeline(path)
 
     def _pool(self, shape: list[int]) -> Any:
         trainer = self._config.trainer
@@ -106,6 +118,7 @@ class Placement:
             "call_timeout": trainer.call_timeout,
         }
         pool = self._stack.enter_context(RayResourcePool(shape, trainer.device, **timeouts))
+        self._stack.callback(self._write_timeline)  # Before the workers end, with their last events.
         if self.on_cluster:
             require_shared(pool, trainer.default_local_dir, "trainer.default_local_dir")
         return pool

@@ -8,7 +8,7 @@ import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
 from hybridrl.algorithms.episodes import Episodes
-from hybridrl.buffer import open_buffer
+from hybridrl.buffer import Pipeline, open_buffer
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
 from hybridrl.config.asynchronous import is_buffered
 from hybridrl.config.plan import describe_plan
@@ -29,6 +29,7 @@ from hybridrl.trainer.collector import Collector
 from hybridrl.trainer.console import say
 from hybridrl.trainer.dry_run import dry_run
 from hybridrl.trainer.metrics import Metrics, batch_metrics
+from hybridrl.trainer.performance import Utilisation, token_counts
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
@@ -48,6 +49,7 @@ class PPOTrainer(Trainer):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self._utilisation = Utilisation(config)
         self.run_folder = Path(config.trainer.default_local_dir).expanduser().resolve()
         if config.trainer.mode in PROGRAMS:
             move_to_subfolder(config)
@@ -59,7 +61,7 @@ class PPOTrainer(Trainer):
         self.resharding.release()
         batch = self.annotate(batch)
         batch = self.compute_advantages(batch)
-        metrics = batch_metrics(batch)
+        metrics = batch_metrics(batch) | token_counts(batch)
         self.tracking.keep(batch)
         batch = self.resample(batch)
         if self.critic:
@@ -143,6 +145,7 @@ class PPOTrainer(Trainer):
         lr = roles.actor.optim.lr_at(self.global_step - waited, self.total_steps - waited)
         with self.recorder.timed("update_actor"):
             metrics = run_updates("actor", self.actor_rollout, parts, loss, lr)
+        metrics |= self._utilisation(self.actor_rollout.take_work(), self.recorder["timing_s/update_actor"])
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
     def validate(self) -> Metrics:
@@ -162,6 +165,7 @@ class PPOTrainer(Trainer):
 
     def _prepare(self, placement: Placement, stack: ExitStack) -> None:
         config, manager = self.config, self.config.reward.reward_manager
+        Pipeline(config.buffer)  # It checks the operators and their arguments.
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         self.agents = Agents(config, self.tokenizer, stack)
         self.prompts = prompts = Prompts(config, self.tokenizer, self.checkpoints.saved("data"), plan=self.agents.plan)

@@ -6,6 +6,7 @@ from hybridrl.config.schema import TrainerConfig
 from hybridrl.trainer.base import Trainer
 from hybridrl.trainer.console import say
 from hybridrl.trainer.metrics import Metrics
+from hybridrl.trainer.performance import profiled, rates
 from hybridrl.trainer.recovery import StopRequest
 from hybridrl.trainer.run_folder import line_of
 
@@ -44,9 +45,10 @@ class Schedule:
 
     def _run_step(self, stop: StopRequest) -> None:
         trainer = self._trainer
-        with trainer.recorder.timed("step"):
+        with profiled(trainer.config, trainer.placement, trainer.global_step), trainer.recorder.timed("step"):
             metrics = trainer.step()
         metrics |= trainer.recorder.take()
+        metrics |= rates(metrics, trainer.placement.workers)
         trainer.console.step(trainer.global_step, metrics)
         trainer.tracking.log(metrics)
         try:

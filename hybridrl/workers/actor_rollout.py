@@ -12,6 +12,7 @@ from hybridrl.config.plan import inference_limit, update_limit
 from hybridrl.engine import LossFn, MicroBatching, temperatures
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS
 from hybridrl.engine.device import resolve_dtype
+from hybridrl.engine.packing import read_rows
 from hybridrl.protocol import DataProto
 from hybridrl.resharding import SyncError
 from hybridrl.resharding.manager import Policy
@@ -23,6 +24,7 @@ from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of, vision_o
 from hybridrl.workers.identity import Identity, model_identity
 from hybridrl.workers.ref_policy import reference_is_actor, reference_model
 from hybridrl.workers.rollout import RolloutHost
+from hybridrl.workers.work import Work, count_work, peak_flops
 
 _READS = (*TOKEN_COLUMNS, ROUTING)
 _ENOUGH_TOKENS = 32  # For their mean gap to say more than rounding does.
@@ -49,6 +51,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.source = WeightSource(config, self.engine, self.rank, self.address, self.device)
         if roles.rollout.placement == "colocated" and config.trainer.mode != "train":
             self.start_rollout(self.lora_rank())
+        self._work = Work()
         self.version = 0  # Steps that have updated the actor.
 
     def identity(self) -> Identity:
@@ -133,6 +136,8 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         metrics, seen = temperatures.forward_backward(
             self.engine, batch, loss, self.micro, ("log_probs", "entropy") if first else ()
         )
+        rows = read_rows(batch) if len(batch) and self.engine.reports else []
+        self._work = self._work.plus(count_work((row.inputs for row in rows), sum(len(row.scored) for row in rows)))
         if first:
             metrics |= self._compare_with_rollout(batch, seen)
             self.version += 1
@@ -141,6 +146,16 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
             self.engine.zero_grad()
             return metrics | {"verdict": verdict}
         return metrics | {"grad_norm": self.engine.optimizer_step(lr)}
+
+    @register(Dispatch.ONE_TO_ALL)
+    def take_work(self) -> tuple[Work, float]:
+        """That of the updates since the last call, and this worker's peak in FLOP/s."""
+        work, self._work = self._work, Work()
+        if given := self.config.trainer.peak_tflops:
+            return work, given * 1e12
+        return work, peak_flops(
+            self.device, resolve_dtype(self.config.actor_rollout_ref.model.compute_dtype, self.device)
+        )
 
     def _imitate(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
         """A step of the warm-up, whose examples were drawn at no temperature."""

@@ -132,10 +132,11 @@ class BufferSource:
             self._explorer.wake()
         with self._recorder.timed("trainer_idle"):
             fresh = self._await(step)
-        replayed = []
+        replayed, oldest = [], version - bound if bound >= 0 else None
         if count := self._config.buffer.replay_size:
-            oldest = version - bound if bound >= 0 else None
             replayed = self._buffer.read(count, step, fresh=False, min_version=oldest, partial=True)
+        if self._config.buffer.backend == "queue":  # A checkpoint holds its contents, so it need not wait for one.
+            self._buffer.acknowledge(step, oldest)
         self.batches = step
         batch = self._joined([*fresh, *replayed], in_order=bound >= 0 and not replayed)
         batch.meta_info["foreign_versions"] = self._options.offline or version in self._ambiguous

@@ -1,0 +1,31 @@
+"""Ray's timeline, with each call under its role and method."""
+
+import logging
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.2
+TIMELINE_VARIABLES = {"RAY_PROFILING": "1", "RAY_task_events_report_interval_ms": str(int(_REPORT_SECONDS * 1000))}
+
+
+def span(role: str, method: str) -> AbstractContextManager[Any]:
+    """It costs nothing unless the process started with those variables."""
+    from ray._private.profiling import profile
+
+    name = f"{role.partition('#')[0]}.{method}"
+    return profile(name, extra_data={"name": name})
+
+
+def write_timeline(file: str) -> None:
+    import ray
+
+    time.sleep(3 * _REPORT_SECONDS)
+    try:
+        (path := Path(file).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        ray.timeline(str(path))
+    except OSError as error:
+        logger.warning("Cannot write trainer.timeline_file: %s", error)
