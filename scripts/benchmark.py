@@ -96,9 +96,7 @@ def explain(results: dict[str, Result]) -> None:
     from benchmarks.floor import floor_seconds, measure_machine
 
     machine = measure_machine()
-    print(
-        f"\nThis machine reaches {machine.flops / 1e9:.0f} GFLOP/s in {machine.dtype} and {machine.bandwidth / 1e9:.1f} GB/s."
-    )
+    print(f"\nMeasured: {machine.flops / 1e9:.0f} GFLOP/s in {machine.dtype}, {machine.bandwidth / 1e9:.1f} GB/s.")
     row(
         "workload", "floor, s", "step / floor", *PHASES, "resharding", "dispatch and Ray", "first step at, s", head=True
     )

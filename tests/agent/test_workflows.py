@@ -236,8 +236,6 @@ def test_each_task_set_is_sampled_and_trained_at_its_own_temperature(agents):
 
 
 SLOW_ON_ONE = """
-import asyncio
-
 class Mine(AgentLoop):
     gives_reward = True
 
@@ -246,6 +244,8 @@ class Mine(AgentLoop):
         if task.index == 1:
             await asyncio.sleep(WAIT)
         return len(str(reply)) % 5
+
+import asyncio
 """
 
 

@@ -17,6 +17,16 @@ from hybridrl.trainer import PPOTrainer
 from tests.rollout.contract import make_rollout
 from tests.runs import on_pool, train
 
+TWO_TURNS = """
+from hybridrl.agent import AgentLoop, register_agent_loop
+
+@register_agent_loop("twice")
+class Twice(AgentLoop):
+    async def run(self, task):
+        reply = await self.policy.chat(task.raw_prompt, max_tokens=4)
+        await self.policy.chat([*task.raw_prompt, reply.message, {"role": "user", "content": "More"}], max_tokens=4)
+"""
+
 
 class Saboteur(Worker):
     @register("rank_zero")
@@ -38,13 +48,13 @@ class EngineRuns:
     def go(self, tmp_path, tiny, ray_pool):
         """A run on two FSDP2 ranks. Their pool is its own, since the servers end with it."""
 
-        def go(*settings, trainer=PPOTrainer, family="llama"):
+        def go(*settings, trainer=PPOTrainer, family="llama", compared=2):
             model = tiny(family, **self.shape)
             common = f"rollout.name={self.backend}", "trainer.launcher=ray", "trainer.n_gpus_per_node=2"
             small = "rollout.sync.bucket_mb=0.02", "rollout.timeout=300", "actor.optim.lr=0.2"
             with RayResourcePool([2]) as pool:
                 run = train(tmp_path, model, *common, *small, *self.settings, *settings, trainer=on_pool(pool, trainer))
-            assert len(run.series("training/rollout_log_prob_gap")) == 2
+            assert len(run.series("training/rollout_log_prob_gap")) >= compared
             assert max(change.abs().max() for change in run.change(model).values()) > 1e-3
             return run
 
@@ -52,6 +62,15 @@ class EngineRuns:
 
     def test_one_replica_of_tensor_parallel_size_2(self, go):
         go("rollout.tensor_model_parallel_size=2")
+
+    @pytest.mark.slow
+    def test_agents_play_on_while_the_weights_change(self, go, tmp_path):
+        (tmp_path / "loop.py").write_text(TWO_TURNS)
+        agent = f"rollout.agent.path={tmp_path}/loop.py", "rollout.agent.default_agent_loop=twice"
+        overlap = "trainer.max_staleness=2", "trainer.total_training_steps=5", "rollout.enable_resource_pool=true"
+        run = go(*agent, *overlap, "data.max_response_length=64", "rollout.over_sample_rate=0.2", compared=1)
+        assert run.series("agent/turns/mean") == [2] * 5 and run.series("agent/failed") == [0] * 5
+        assert max(run.series("staleness/max")) == 2
 
     @pytest.mark.slow
     def test_two_replicas_under_lora(self, go):

@@ -24,8 +24,8 @@ from hybridrl.trainer.checkpoints.store import Store, name_of
 from hybridrl.trainer.console import say
 from hybridrl.trainer.metrics import Metrics
 from hybridrl.trainer.placement import Placement
+from hybridrl.trainer.records import METRICS
 from hybridrl.trainer.replicas import Replicas, Subscribers
-from hybridrl.trainer.run_folder import METRICS
 
 if TYPE_CHECKING:
     from hybridrl.trainer.ppo import PPOTrainer
@@ -36,6 +36,7 @@ def move_to_subfolder(config: Config) -> None:
     trainer = config.trainer
     name = explorer_name(trainer.explorer_rank) if trainer.mode == "explore" else "evaluation"
     trainer.default_local_dir = f"{trainer.default_local_dir}/{name}"
+    trainer.experiment_name = f"{trainer.experiment_name}_{name}"
     trainer.default_hdfs_dir = trainer.resume_from_path = trainer.push_to_hub = None
     trainer.resume_mode = "auto"
 
@@ -108,6 +109,7 @@ def evaluate(run: "PPOTrainer", placement: Placement) -> None:
     trainer = Vigil(TRAINER, "trainer.mode=train or both", config.trainer.sync_timeout)
     done = max((record["step"] for record in folder.history()), default=-1)
     model = {"actor": run.actor_rollout.describe_model()}
+    run.tracking.begin()
     while done < run.total_steps:
         latest = next((step for step in reversed(store.steps()) if step > done and store.is_whole(step)), None)
         if latest is None:
@@ -129,7 +131,8 @@ def evaluate(run: "PPOTrainer", placement: Placement) -> None:
             continue  # The trainer has removed it for a newer one.
         run.resharding.sync()
         run.global_step = done = latest
-        folder.log(done, run.validate())
+        folder.log(done, metrics := run.validate())
+        run.tracking.log(metrics)
 
 
 PROGRAMS = {"explore": explore, "evaluate": evaluate}
