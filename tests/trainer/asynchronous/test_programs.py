@@ -67,5 +67,5 @@ def test_two_processes_on_ray_give_the_synchronous_weights(tmp_path, tiny):
 def test_killing_any_program_loses_nothing_and_repeats_nothing(tmp_path, tiny):
     trained = survive_kills(tmp_path, tiny(), f"buffer.path={tmp_path}/buffer.db")
     with closing(sqlite3.connect(tmp_path / "buffer.db")) as database:
-        stored = dict(database.execute("select key, reads from experiences"))
+        stored = dict(database.execute("select key, consumed from buffer_experiences"))
     assert stored == {f"{step}/{uid}": 1 for step, uids in enumerate(trained, 1) for uid in uids}
