@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hybridrl.data.masks import REPLY_MARK
 from hybridrl.data.messages import Message
 from hybridrl.errors import ConfigError
 
 Tools = Sequence[Mapping[str, Any]] | None
-_MARK = "Zq9MarkOfTheReply"
 
 
 class Template:
@@ -42,9 +42,9 @@ class Template:
 
     def follow(self, ids: list[int], reply: Message, messages: Sequence[Message], tools: Tools) -> list[int]:
         """`ids`, which end in `reply`, and then `messages` and the opening of the next reply."""
-        stand_in = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        _, found, rest = self.render([*stand_in, *messages], tools).partition(_MARK)
-        if not found or (messages and rest == self.render(stand_in, tools).partition(_MARK)[2]):
+        stand_in = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": REPLY_MARK}]
+        _, found, rest = self.render([*stand_in, *messages], tools).partition(REPLY_MARK)
+        if not found or (messages and rest == self.render(stand_in, tools).partition(REPLY_MARK)[2]):
             roles = " or ".join(sorted({message["role"] for message in (reply, *messages)}))
             raise ConfigError(
                 f"The chat template leaves out messages of the role {roles}. Set "

@@ -10,7 +10,7 @@ from hybridrl.data.errors import DataError
 from hybridrl.data.messages import Message
 
 STRATEGIES = ("sft", "rlhf", "generic")
-_MARK = "Zq9MarkOfTheReply"
+REPLY_MARK = "Zq9MarkOfTheReply"
 
 
 class MaskedTokens(NamedTuple):
@@ -90,8 +90,8 @@ def assistant_tokens(history: list[Message], tokenizer: Any, **template_kwargs: 
         # A template may render a turn differently once others follow, so a prefix of the history says nothing of where
         # it lies. With a mark in the turn's place, what comes before and after is as in the whole text.
         before, found, after = render(
-            [*history[:turn], {"role": "assistant", "content": _MARK}, *history[turn + 1 :]]
-        ).partition(_MARK)
+            [*history[:turn], {"role": "assistant", "content": REPLY_MARK}, *history[turn + 1 :]]
+        ).partition(REPLY_MARK)
         start, end = _common(before, text), len(text) - _common(after[::-1], text[::-1])
         if not found or start > end:
             raise DataError(f"The chat template does not show message {turn + 1}, which is the assistant's.")

@@ -207,7 +207,8 @@ class PPOTrainer(Trainer):
             self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
             self.global_step = self.checkpoints.restore(roles, states)
             self.resharding.sync()
-            stack.enter_context(self.source.running(self.global_step, self.total_steps))
+            first = config.warmup.steps
+            stack.enter_context(self.source.running(max(0, self.global_step - first), self.total_steps - first))
             Schedule(self, config.trainer, validates=bool(self.prompts.val and generated)).run()
 
     def start_generating(self, placement: Placement, rollouts: Replicas) -> SyncSource:

@@ -29,7 +29,7 @@ PATIENCE = 20  # Batches to try for one step, however small the data set.
 
 class ExperienceSource(Protocol):
     def running(self, step: int, total_steps: int) -> AbstractContextManager[object]:
-        """Around the steps that follow `step`."""
+        """Around the steps that follow `step`. Only steps of RL count."""
 
     def next_batch(self) -> DataProto:
         """Generated, scored and filtered."""
