@@ -23,6 +23,7 @@ from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.asynchronous.meeting import weights_folder
 from hybridrl.trainer.asynchronous.programs import PROGRAMS, move_to_subfolder
 from hybridrl.trainer.asynchronous.source import BufferSource, offline_steps
+from hybridrl.trainer.background import in_background
 from hybridrl.trainer.base import Trainer
 from hybridrl.trainer.checkpoints.inputs import named_roles
 from hybridrl.trainer.collector import Collector
@@ -64,10 +65,7 @@ class PPOTrainer(Trainer):
         metrics = batch_metrics(batch) | token_counts(batch)
         self.tracking.keep(batch)
         batch = self.resample(batch)
-        if self.critic:
-            metrics |= self.update_critic(batch)
-        if self.global_step - self.config.warmup.steps >= self.config.trainer.critic_warmup:
-            metrics |= self.update_actor(batch)
+        metrics |= self._update_models(batch)
         if self.global_step % self.config.trainer.sync_interval == 0:
             with self.recorder.timed("update_weights"):
                 self.resharding.sync()
@@ -106,6 +104,14 @@ class PPOTrainer(Trainer):
             raise ConfigError("algorithm.use_pf_ppo draws rows, so it cannot be used with episodes of several samples.")
         rows = self.advantages.resample(batch["token_level_scores"], torch.Generator().manual_seed(self.seed(0)))
         return batch if rows is None else batch[rows]
+
+    def _update_models(self, batch: DataProto) -> Metrics:
+        """The critic's and the actor's, at once if they have different workers."""
+        acts = self.global_step - self.config.warmup.steps >= self.config.trainer.critic_warmup
+        if self.critic and acts and self.critic.pool is not self.actor_rollout.pool:
+            critic = in_background(self.update_critic, batch[:])
+            return self.update_actor(batch) | critic.result()
+        return (self.update_critic(batch) if self.critic else {}) | (self.update_actor(batch) if acts else {})
 
     def update_critic(self, batch: DataProto) -> Metrics:
         assert self.critic is not None
