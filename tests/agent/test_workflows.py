@@ -252,7 +252,7 @@ import asyncio
 def test_a_straggling_episode_is_aborted_and_not_counted_as_failed(agents):
     rows = [{"prompt": "Say " + "ab" * i} for i in range(4)]
     settings = *agents.with_loop(SLOW_ON_ONE.replace("WAIT", "3600")), "rollout.over_sample_rate=0.25"
-    metrics = agents.train(*settings, rows=rows)
+    metrics = agents.train(*settings, "data.train_batch_size=3", "actor.ppo_mini_batch_size=3", rows=rows)
     assert set(agents.batch["index"]) == {0, 2, 3} and metrics["agent/failed"] == 0
 
 
