@@ -1,5 +1,6 @@
 import collections
 import sqlite3
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,6 +108,15 @@ class TestSQLite(contract.SqlContract):
 
         yield (engine := sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=place("one")["path"])))
         engine.dispose()
+
+    @pytest.mark.parametrize(("kind", "mode"), [("ext4", "wal"), ("nfs4", "delete")])
+    def test_a_network_disk_gets_no_write_ahead_log(self, opened, engine, tmp_path, monkeypatch, kind, mode):
+        disks = [SimpleNamespace(mountpoint=str(path), fstype=t) for path, t in ((tmp_path, kind), ("/", "lustre"))]
+        monkeypatch.setattr("psutil.disk_partitions", lambda all: disks)
+        opened().write(many("a"))
+        assert keys(opened().read(1, 1)) == ["a"]
+        with engine.connect() as connection:
+            assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == mode
 
     def test_a_locked_database_is_retried_with_backoff(self, opened, place, monkeypatch):
         monkeypatch.setattr("hybridrl.buffer.sql.database._LOCK_SECONDS", 0)
