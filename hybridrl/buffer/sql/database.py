@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import sqlalchemy as sa
 
 from hybridrl import redaction
@@ -37,6 +38,7 @@ _LASTING = re.compile(
     r'authentication failed|no password supplied|pg_hba\.conf|" does not exist|permission denied'
     r"|unable to open database|readonly database|no such (table|column)|already exists|syntax error"
 )
+_NETWORK_DISK = re.compile(r"nfs|cifs|smb|lustre|gpfs|ceph|beegfs|gluster|weka|panfs|afs|9p|virtiofs|fuse\.")
 
 
 class Database:
@@ -59,10 +61,10 @@ class Database:
             self._engine = sa.create_engine(
                 url.set(database=str(path)), connect_args={"timeout": _LOCK_SECONDS}, **options
             )
-            # With a write-ahead log, someone's long query holds up no writer.
-            sa.event.listen(
-                self._engine, "connect", lambda driver, _: driver.execute("PRAGMA journal_mode=WAL").close()
-            )
+            # With a write-ahead log, someone's long query holds up no writer. But it needs memory that all users of the
+            # file share, and between machines it would corrupt the database.
+            pragma = f"PRAGMA journal_mode={'DELETE' if _on_network(path) else 'WAL'}"
+            sa.event.listen(self._engine, "connect", lambda driver, _: driver.execute(pragma).close())
         else:
             import_extra("psycopg", "postgres")
             self.name = f"the buffer {redaction.hide(str(place))}"
@@ -89,3 +91,10 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _on_network(path: Path) -> bool:
+    path = path.resolve()
+    kinds = {disk.mountpoint: disk.fstype for disk in psutil.disk_partitions(all=True)}
+    kind = next((kinds[str(place)] for place in (path, *path.parents) if str(place) in kinds), "")
+    return bool(_NETWORK_DISK.match(kind))
