@@ -56,7 +56,7 @@ class FileStore(Ledger):
     def notes(self) -> dict[str, str]:
         path = self._folder / "notes.json"
         try:
-            saved = json.loads(path.read_bytes()) if path.exists() else {"as_of": 0, "notes": {}}
+            saved: Any = json.loads(path.read_bytes()) if path.exists() else {"as_of": 0, "notes": {}}
             return saved["notes"] | {
                 name: self._notes[name] for name, at in self._noted_at.items() if at >= saved["as_of"]
             }

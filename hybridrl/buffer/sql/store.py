@@ -156,7 +156,7 @@ class SqlStore(Store):
         if rows:
             self._connection.execute(table.insert(), rows)
 
-    def _select_among(self, column: sa.Column[Any], values: Sequence[Any], *columns: Any) -> Iterator[sa.Row[Any]]:
+    def _select_among(self, column: sa.Column[Any], values: Sequence[Any], *columns: Any) -> Iterator[Any]:
         for chunk in _chunks(values):
             yield from self._connection.execute(sa.select(*columns).where(column.in_(chunk))).all()
 
