@@ -4,7 +4,7 @@ from hybridrl.agent import gym as _gym  # noqa: F401  It registers its loop.
 from hybridrl.agent.episode import Episode, EpisodeOver, Sample
 from hybridrl.agent.loops import AGENT_LOOPS, AgentLoop, Workflow, register_agent_loop, register_workflow
 from hybridrl.agent.policy import Policy, Reply
-from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema, ToolResponse
+from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema, ToolResponse, rollout_trace_op
 from hybridrl.agent.tools.functions import function_tool
 
 __all__ = [
@@ -22,4 +22,5 @@ __all__ = [
     "function_tool",
     "register_agent_loop",
     "register_workflow",
+    "rollout_trace_op",
 ]

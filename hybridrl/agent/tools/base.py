@@ -2,9 +2,11 @@
 
 import asyncio
 import uuid
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
+
+F = TypeVar("F")
 
 
 class _Schema(BaseModel):
@@ -65,6 +67,11 @@ class BaseTool:
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
         pass
+
+
+def rollout_trace_op(method: F) -> F:
+    """verl's tools carry this decorator. It changes nothing here, where calls are not traced."""
+    return method
 
 
 def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> OpenAIFunctionToolSchema:
