@@ -68,6 +68,12 @@ def test_each_trouble_is_pointed_out_and_no_other(tmp_path, curves, expected):
     assert ("None found" in render([run])) == (not expected)
 
 
+def test_a_folder_gives_its_runs_at_any_level_but_not_their_checkpoints(tmp_path):
+    for name in ("a", "a/global_step_2", "project/b"):
+        write_run(tmp_path / name, 2)
+    assert [run.name for run in read_runs([tmp_path, tmp_path / "a"])] == ["a", "project/b"]
+
+
 def test_the_phases_add_up_to_the_runs_time(tmp_path):
     [run] = read_runs([write_run(tmp_path / "run", 4, timing_s__testing=lambda t: 5 if t == 1 else None)])
     assert seconds_by_phase(run) == {"generation": 24, "actor update": 12, "other": 4, "validation": 5}

@@ -128,7 +128,7 @@ function browse(runs) {
       return button;
     });
     byId("group-list").replaceChildren(...buttons);
-    if (buttons.length) buttons[0].click();
+    if (buttons.length) buttons[Math.max(0, groups.findIndex(hasSpread))].click();
     else byId("group").replaceChildren(make("span", "note", "None of the groups that were kept matches."));
   }
 

@@ -56,7 +56,7 @@ def _summary(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
         first, last = (values[0], values[-1]) if name.startswith("val") else ends
         return f"{figure(first, curve.share)} → " * (len(values) > 1) + figure(last, curve.share)
 
-    shown = [curve for curve in curves.leading(runs) if curve not in (curves.GAP, curves.GRADIENT)]
+    shown = [curve for curve in curves.leading(runs) if curve not in (curves.STEP_KL, curves.GAP, curves.GRADIENT)]
     shown += [curves.STEP_TIME] * any(map(curves.STEP_TIME.of, runs))
     rows = [("Steps", [f"{run.steps:,}" for run in runs])]
     return rows + [(curve.title, [change(curve, run) for run in runs]) for curve in shown]

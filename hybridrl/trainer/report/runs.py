@@ -65,9 +65,10 @@ def _metric_files(place: Path) -> list[Path]:
     place = place.resolve()
     if place.is_file():
         return [place]
-    for pattern in (METRICS, f"*/{METRICS}", f"*/*/{METRICS}"):
-        if found := sorted(place.glob(pattern)):
-            return found
+    found = {file for levels in range(3) for file in place.glob("*/" * levels + METRICS)}
+    # What lies inside a run is its checkpoints, or an earlier run.
+    if runs := [file for file in found if not any(above / METRICS in found for above in file.parent.parents)]:
+        return sorted(runs)
     raise HybridRLError(f"There is no {METRICS} in {place}, nor in the folders below it.")
 
 
