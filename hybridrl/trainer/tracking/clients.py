@@ -100,7 +100,7 @@ class WandB(Client):
 
         # A remote's URL may hold a token. This process has no console output or code worth keeping.
         settings = {"quiet": True, "console": "off", "disable_git": True, "save_code": False}
-        ours = {
+        ours: dict[str, Any] = {
             "project": run.project,
             "name": run.name,
             "id": os.environ.get("WANDB_RUN_ID") or run.id,
@@ -156,7 +156,8 @@ class MLflow(Client):
         if found := client.search_runs([experiment], f"tags.`{self._TAG}` = '{run.id}'", max_results=1):
             return found[0].info.run_id
         tags = {name: str(value) for name, value in options.pop("tags", {}).items()} | {self._TAG: run.id}
-        return client.create_run(experiment, tags=tags, **{"run_name": run.name} | options).info.run_id
+        options.setdefault("run_name", run.name)
+        return client.create_run(experiment, tags=tags, **options).info.run_id
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         from mlflow.entities import Metric
@@ -189,7 +190,7 @@ class SwanLab(Client):
         options["settings"] = swanlab.Settings(**given | {k: ours | given.get(k, {}) for k, ours in settings.items()})
         options["config"] = run.config | options.get("config", {})
         folder = os.environ.get("SWANLAB_LOG_DIR") or os.environ.get("SWANLAB_LOGDIR")
-        ours = {
+        ours: dict[str, Any] = {
             "project": run.project,
             "name": run.name,
             "id": os.environ.get("SWANLAB_RUN_ID") or run.id,

@@ -44,7 +44,8 @@ class GroupSample:
 def _groups(batch: DataProto, count: int, tokenizer: Any) -> list[Record]:
     """The batch's first groups. They lie together in the object store, and the data's order is already random."""
     scores, lengths = Episodes(batch).totals("token_level_scores").numpy(), batch["response_length"].numpy()
-    uids, room, chosen = batch["uid"], MAX_TOKENS, []
+    uids, room = batch["uid"], MAX_TOKENS
+    chosen: list[tuple[np.ndarray, int]] = []
     for uid in itertools.islice(dict.fromkeys(uids), count):
         rows = np.flatnonzero(uids == uid)
         rows = rows[np.argsort(-scores[rows], kind="stable")]
