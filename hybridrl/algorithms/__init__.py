@@ -4,7 +4,7 @@ from hybridrl.algorithms.advantages import estimate_advantages, estimator_inputs
 from hybridrl.algorithms.config import ActorLossConfig, AlgoConfig, CriticLossConfig, validate
 from hybridrl.algorithms.groups import Groups
 from hybridrl.algorithms.kl import kl_penalty
-from hybridrl.algorithms.masked import agg_loss, masked_mean, masked_whiten
+from hybridrl.algorithms.masked import agg_loss, masked_mean, masked_sum, masked_var, masked_whiten
 from hybridrl.algorithms.objectives import ActorLoss, ValueLoss, compute_value_loss, update_verdict
 from hybridrl.algorithms.pipeline import AdvantagePipeline
 from hybridrl.algorithms.presets import ALGORITHM_TYPES
@@ -46,6 +46,8 @@ __all__ = [
     "kl_penalty",
     "lr_factor",
     "masked_mean",
+    "masked_sum",
+    "masked_var",
     "masked_whiten",
     "register_adv_est",
     "register_policy_loss",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -146,6 +147,47 @@ def grpo_passk(
     return _on_every_token(advantages, response_mask)
 
 
+def gdpo_weights(keys: Any, weights: Any) -> list[tuple[str, float]]:
+    keys = ["score"] if keys is None else keys
+    if not isinstance(keys, list | tuple) or not keys or not all(isinstance(key, str) for key in keys):
+        raise ConfigError(f"algorithm.adv_estimator_args.reward_keys takes a list of names, not {keys!r}.")
+    weights = [1.0] * len(keys) if weights is None else weights
+    if not isinstance(weights, list | tuple) or [isinstance(w, int | float) for w in weights] != [True] * len(keys):
+        raise ConfigError(f"algorithm.adv_estimator_args.reward_weights takes a number for each of {list(keys)}.")
+    return list(zip(keys, weights, strict=True))
+
+
+@register_adv_est("gdpo", needs_groups=True)
+def gdpo(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Index,
+    reward_parts: Sequence[Mapping[str, float] | None] | None = None,
+    reward_keys: Sequence[str] | None = None,
+    reward_weights: Sequence[float] | None = None,
+    config: AlgoConfig | None = None,
+) -> Estimate:
+    """The weighted sum of each part's `grpo` advantage, whitened over the batch's tokens. `score` is the reward."""
+    scores = sequence_scores(token_level_rewards, response_mask)
+    groups, total = Groups(index, scores.device), torch.zeros_like(scores)
+    for key, weight in gdpo_weights(reward_keys, reward_weights):
+        part = scores
+        if key != "score":
+            rows = [parts or {} for parts in ([None] if reward_parts is None else reward_parts)]
+            if lacking := [parts for parts in rows if key not in parts]:
+                raise HybridRLError(f"gdpo needs the part {key!r} of every score, but one has {list(lacking[0])}.")
+            part = scores.new_tensor([parts[key] for parts in rows])
+        centred = groups.centre(part)
+        total += weight * (_over_std(centred, groups.std(part), 1e-6) if _divides_by_std(None, config) else centred)
+    return _whitened_where_compared(total, response_mask, groups)
+
+
+def _whitened_where_compared(advantages: Tensor, response_mask: Tensor, groups: Groups) -> Estimate:
+    compared = response_mask.bool() & (groups.sizes > 1)[:, None]
+    whitened = masked_whiten(advantages[:, None].expand_as(compared), compared)
+    return whitened, whitened
+
+
 @register_adv_est("rloo", needs_groups=True, per_sequence=True)
 def rloo(
     token_level_rewards: Tensor, response_mask: Tensor, index: Index, config: AlgoConfig | None = None
@@ -201,9 +243,7 @@ def reinforce_plus_plus_baseline(
     """The score less its group's mean, then whitened over the batch's tokens."""
     scores = sequence_scores(token_level_rewards, response_mask)
     groups = Groups(index, scores.device)
-    compared = response_mask.bool() & (groups.sizes > 1)[:, None]
-    advantages = masked_whiten(groups.centre(scores)[:, None].expand_as(compared), compared)
-    return advantages, advantages
+    return _whitened_where_compared(groups.centre(scores), response_mask, groups)
 
 
 @register_adv_est("optimal_token_baseline", needs_groups=True)
@@ -237,3 +277,25 @@ def optimal_token_baseline(
     lowest = -groups.max(-returns.masked_fill(~mask, torch.inf).amin(-1))
     informative = (highest > lowest) & (groups.sizes > 1)
     return clean(returns - baselines, mask & informative[:, None]), returns
+
+
+@register_adv_est("tir_optimal_token_baseline", needs_groups=True)
+def tir_optimal_token_baseline(
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Index,
+    old_log_probs: Tensor,
+    sum_pi_squared: Tensor,
+    rollout_is_weights: Tensor | None = None,
+    handle_zero_tail: bool = True,
+    epsilon: float = 1e-8,
+    config: AlgoConfig | None = None,
+) -> Estimate:
+    """The same, with positions counted in the policy's own tokens, so that tools' outputs do not shift them."""
+    order = (~response_mask.bool()).byte().argsort(dim=-1, stable=True)
+    rewards, mask, old, squares = (
+        tensor.gather(-1, order) for tensor in (token_level_rewards, response_mask, old_log_probs, sum_pi_squared)
+    )
+    weights = None if rollout_is_weights is None else rollout_is_weights.gather(-1, order)
+    advantages, returns = optimal_token_baseline(rewards, mask, index, old, squares, weights, handle_zero_tail, epsilon)
+    return advantages.scatter(-1, order, advantages), returns.scatter(-1, order, returns)

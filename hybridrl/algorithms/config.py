@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hybridrl.algorithms.advantages import estimator_inputs
-from hybridrl.algorithms.kl import EXACT_KL, get_kl_estimator, kl_choices
+from hybridrl.algorithms.advantages import estimator_inputs, gdpo_weights
+from hybridrl.algorithms.kl import get_kl_estimator, is_exact, kl_choices
 from hybridrl.algorithms.masked import LOSS_AGG_MODES
 from hybridrl.algorithms.policy_losses import dro_beta
 from hybridrl.algorithms.presets import ALGORITHM_TYPES
@@ -47,6 +47,9 @@ class OverlongBufferConfig(Section):
     enable: bool = option(False, "Penalise responses that come near `data.max_response_length`.")
     len: int = option(0, "The penalty grows linearly over this many last tokens.", at_least=0)
     penalty_factor: float = option(1.0, "The penalty of a response of full length.", at_least=0)
+    max_resp_len: int | None = option(
+        None, "That full length, past which the penalty grows on; unset, `data.max_response_length`.", at_least=1
+    )
 
 
 @dataclass
@@ -101,6 +104,18 @@ class AlgoConfig(Section):
     use_pf_ppo: bool = option(False, "Resample the batch's rows by score once their advantages are known.")
     pf_ppo: PFPPOConfig = section(PFPPOConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
+    extra: dict[str, Any] = option({}, "Keys that your own estimator reads from `config`; `+algorithm.x=1` adds one.")
+
+    @property
+    def uses_exact_kl(self) -> bool:
+        return self.use_kl_in_reward and is_exact(self.kl_penalty)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in vars(self).get("extra", ()):
+                raise AttributeError(f"The algorithm section has no key {name!r}. Add it as +algorithm.{name}=...")
+            return self.extra[name]
 
 
 @dataclass
@@ -143,6 +158,10 @@ class ActorLossConfig(Section):
     # The whole mini-batch's counts, as keywords of `agg_loss`. Set for each call of a loss.
     global_batch_info: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def uses_exact_kl(self) -> bool:
+        return self.use_kl_loss and is_exact(self.kl_loss_type)
+
 
 @dataclass
 class CriticLossConfig(Section):
@@ -160,6 +179,7 @@ class CriticLossConfig(Section):
 _ESTIMATOR_INPUTS = (
     *("token_level_rewards", "response_mask", "index", "values", "reward_baselines", "old_log_probs"),
     *("ref_log_prob", "sum_pi_squared", "rollout_is_weights", "gamma", "lam", "norm_adv_by_std_in_grpo", "config"),
+    "reward_parts",
 )
 _POLICY_LOSS_INPUTS = (
     *("old_log_prob", "log_prob", "advantages", "response_mask", "loss_agg_mode", "config", "rollout_is_weights"),
@@ -176,6 +196,14 @@ def validate(
     _check_actor(actor)
     estimator = ADV_ESTIMATORS.get(algorithm.adv_estimator)
     _check_args("algorithm.adv_estimator", estimator, algorithm.adv_estimator_args, _ESTIMATOR_INPUTS, passes_all=False)
+    if algorithm.extra and getattr(estimator, "__module__", None) == estimator_inputs.__module__:  # Built in.
+        name = next(iter(algorithm.extra))
+        raise ConfigError(
+            f"Unknown key algorithm.{name}: only an estimator of your own could read it."
+            f"{did_you_mean(name, vars(algorithm))}"
+        )
+    if algorithm.adv_estimator == "gdpo":
+        gdpo_weights(*map(algorithm.adv_estimator_args.get, ("reward_keys", "reward_weights")))
 
 
 def _check_args(
@@ -230,7 +258,7 @@ def _check_groups(algorithm: AlgoConfig, rollout_n: int) -> None:
 
 def _check_rewards(algorithm: AlgoConfig, max_response_length: int | None) -> None:
     if algorithm.use_kl_in_reward:
-        if algorithm.kl_penalty.lower() != EXACT_KL:
+        if not algorithm.uses_exact_kl:
             _check_kl_args("algorithm.kl_penalty", algorithm.kl_penalty, algorithm.kl_penalty_args)
         if algorithm.kl_ctrl.type == "adaptive" and algorithm.kl_ctrl.kl_coef == 0:
             raise ConfigError("algorithm.kl_ctrl.type=adaptive multiplies algorithm.kl_ctrl.kl_coef, so 0 stays 0.")
@@ -246,9 +274,10 @@ def _check_rewards(algorithm: AlgoConfig, max_response_length: int | None) -> No
             "Use algorithm.use_score_scaling instead."
         )
     overlong = algorithm.overlong_buffer
-    if overlong.enable and not 0 < overlong.len <= (max_response_length or overlong.len):
+    if overlong.enable and not 0 < overlong.len <= (overlong.max_resp_len or max_response_length or overlong.len):
         raise ConfigError(
-            f"algorithm.overlong_buffer.len={overlong.len} must be between 1 and data.max_response_length."
+            f"algorithm.overlong_buffer.len={overlong.len} must be between 1 and "
+            f"{'its max_resp_len' if overlong.max_resp_len else 'data.max_response_length'}."
         )
 
 
@@ -274,5 +303,5 @@ def _check_actor(actor: ActorLossConfig) -> None:
         supplied = ("entropy", "response_mask", "loss_agg_mode", "config")
         function = ENTROPY_LOSSES.get(actor.entropy_loss_type)
         _check_args(f"{_ACTOR}.entropy_loss_type", function, actor.entropy_loss_type_args, supplied)
-    if actor.use_kl_loss and actor.kl_loss_type.lower() != EXACT_KL:
+    if actor.use_kl_loss and not actor.uses_exact_kl:
         _check_kl_args(f"{_ACTOR}.kl_loss_type", actor.kl_loss_type, actor.kl_loss_type_args)

@@ -45,13 +45,17 @@ def _straight_through(estimator: Callable[..., Tensor], logprob: Tensor, ref_log
     return estimator(logprob, ref_logprob, **args).detach() + (surrogate - surrogate.detach())
 
 
+def is_exact(name: str) -> bool:
+    return name.lower() == EXACT_KL
+
+
 def kl_choices() -> list[str]:
     names = KL_ESTIMATORS.list_available()
     return [*names, *(f"{name}+" for name in names), EXACT_KL]
 
 
 def get_kl_estimator(name: str) -> Callable[..., Tensor]:
-    if name.lower() == EXACT_KL:
+    if is_exact(name):
         raise ConfigError("The `full` KL needs whole distributions; it cannot be had from sampled tokens' log-probs.")
     if name.endswith("+") and name not in KL_ESTIMATORS:
         return partial(_straight_through, KL_ESTIMATORS.get(name[:-1]))

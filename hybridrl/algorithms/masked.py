@@ -23,6 +23,11 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
     return masked_sum(values, mask, axis) / mask.count_nonzero(axis).clamp(min=1)
 
 
+def masked_var(values: Tensor, mask: Tensor, unbiased: bool = True) -> Tensor:
+    squares = clean(clean(values, mask) - masked_mean(values, mask), mask).square()
+    return squares.sum() / (mask.count_nonzero() - int(unbiased)).clamp(min=1)
+
+
 def masked_whiten(values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:
     """Give the selected positions unit sample variance, and zero mean unless `shift_mean` is off. The rest are 0."""
     values, mask = torch.broadcast_tensors(values, mask.bool())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hybridrl.algorithms.config import ActorLossConfig, CriticLossConfig
-from hybridrl.algorithms.kl import EXACT_KL, get_kl_estimator, k3
+from hybridrl.algorithms.kl import get_kl_estimator, k3
 from hybridrl.algorithms.masked import MAX_LOG_RATIO, agg_loss, at_least_one, clean, masked_mean
 from hybridrl.algorithms.registries import ENTROPY_LOSSES, KL_ESTIMATORS, POLICY_LOSSES
 
@@ -42,7 +42,7 @@ class ActorLoss:
         self.columns: tuple[str, ...] = ("response_mask", "advantages", "old_log_probs", "rollout_is_weights")
         if config.entropy_coeff:
             self.outputs += ("entropy",)
-        if config.use_kl_loss and config.kl_loss_type.lower() == EXACT_KL:
+        if config.uses_exact_kl:
             self.outputs += ("kl",)
         elif config.use_kl_loss:
             self._kl = partial(get_kl_estimator(config.kl_loss_type), **config.kl_loss_type_args)

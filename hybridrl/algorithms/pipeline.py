@@ -9,7 +9,7 @@ from torch import Tensor
 from hybridrl.algorithms.advantages import estimate_advantages, estimator_inputs
 from hybridrl.algorithms.config import AlgoConfig
 from hybridrl.algorithms.episodes import Episodes
-from hybridrl.algorithms.kl import EXACT_KL, get_kl_estimator
+from hybridrl.algorithms.kl import get_kl_estimator
 from hybridrl.algorithms.masked import clean, masked_mean, masked_whiten
 from hybridrl.algorithms.registries import ADV_ESTIMATORS
 from hybridrl.algorithms.rollout_correction import importance_weights, rejection_mask
@@ -18,7 +18,7 @@ from hybridrl.algorithms.shaping import KLController, RunningMoments, overlong_p
 from hybridrl.columns import compact, is_uniform, row_counts, width_of
 from hybridrl.protocol import DataProto
 
-_MODEL_COLUMNS = {"values", "reward_baselines", "old_log_probs", "ref_log_prob", "sum_pi_squared"}
+_ON_REQUEST = {"reward_parts", "values", "reward_baselines", "old_log_probs", "ref_log_prob", "sum_pi_squared"}
 _ROW_COLUMNS = {"uid", "response_length", "truncated"}
 
 
@@ -35,9 +35,9 @@ class AdvantagePipeline:
         self.score_moments = RunningMoments()
 
         correction = config.rollout_correction
-        self.inputs = {"token_level_scores", "response_mask", "uid"} | (estimator_inputs(config) & _MODEL_COLUMNS)
+        self.inputs = {"token_level_scores", "response_mask", "uid"} | (estimator_inputs(config) & _ON_REQUEST)
         if config.use_kl_in_reward:
-            self.inputs |= {"kl"} if config.kl_penalty.lower() == EXACT_KL else {"old_log_probs", "ref_log_prob"}
+            self.inputs |= {"kl"} if config.uses_exact_kl else {"old_log_probs", "ref_log_prob"}
         if correction.rollout_is or correction.rollout_rs:
             self.inputs |= {"old_log_probs", "rollout_log_probs"}
         if correction.bypass_mode:

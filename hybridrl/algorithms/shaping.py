@@ -59,8 +59,9 @@ class RunningMoments:
 
 
 def overlong_penalty(config: OverlongBufferConfig, lengths: Tensor, max_response_length: int) -> Tensor:
-    """0 up to the buffer's start, then falling linearly to `-penalty_factor` at the length limit."""
-    return -config.penalty_factor * ((lengths - (max_response_length - config.len)) / config.len).clamp(0, 1)
+    """0 up to the buffer's start, then falling linearly, to `-penalty_factor` at its end."""
+    start = (config.max_resp_len or max_response_length) - config.len
+    return -config.penalty_factor * ((lengths.clamp(max=max_response_length) - start) / config.len).clamp(min=0)
 
 
 def last_token(mask: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import re
 
 from hybridrl import algorithms
-from hybridrl.algorithms.kl import EXACT_KL
 from hybridrl.algorithms.sampling import strategy_name
 from hybridrl.config.asynchronous import groups_kept, settle_asynchrony
 from hybridrl.config.entries import auxiliary_models, task_sets
@@ -31,13 +30,12 @@ def check(config: Config) -> None:
     settle_asynchrony(config)
     if groups_kept(config) != config.data.train_batch_size and not strategy_name(config.algorithm):
         raise ConfigError("data.gen_batch_size may differ from data.train_batch_size only under a sampling strategy.")
-    exact_kl = (roles.actor.use_kl_loss and roles.actor.kl_loss_type == EXACT_KL) or (
-        config.algorithm.use_kl_in_reward and config.algorithm.kl_penalty == EXACT_KL
-    )
-    if exact_kl and not roles.model.use_fused_kernels:
+    if (roles.actor.uses_exact_kl or config.algorithm.uses_exact_kl) and not roles.model.use_fused_kernels:
         raise ConfigError("The full KL is computed in chunks, so it needs actor_rollout_ref.model.use_fused_kernels.")
     if roles.rollout.val_kwargs.do_sample and not roles.rollout.val_kwargs.temperature:
         config.notices.append("Validation is greedy: rollout.val_kwargs.do_sample also needs a temperature above 0.")
+    if roles.rollout.val_kwargs.temperature and not roles.rollout.val_kwargs.do_sample:
+        config.notices.append("Validation is greedy: rollout.val_kwargs.temperature also needs do_sample=true.")
     if config.reward.rule_weight is None and not config.reward.effective_rule_weight:
         config.notices.append("Only the reward model scores. To add the reward functions, set reward.rule_weight.")
     if roles.actor.router_replay.mode == "R2" and config.algorithm.rollout_correction.bypass_mode:

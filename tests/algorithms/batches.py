@@ -33,6 +33,7 @@ def random_batch(seed, rows=9, width=6):
         "sum_pi_squared": (2 * old).exp() + uniform() / 10,
         "entropy": uniform(),
         "kl": uniform(),
+        "reward_parts": np.array([{"format": u} for u in uniform(rows).tolist()]),
     }
 
 

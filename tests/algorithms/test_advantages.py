@@ -119,6 +119,28 @@ def test_optimal_token_baseline_weights_peers_by_path_energy(seed):
     assert_close(estimate("optimal_token_baseline", batch)[0], expected, atol=1e-5)
 
 
+@given(seed=seeds)
+def test_the_baseline_for_tools_lines_up_the_tokens_that_the_policy_wrote(seed):
+    batch = random_batch(seed)
+    closed_up = {name: torch.zeros_like(v) if v.ndim == 2 else v for name, v in batch.items()}
+    for row, written in enumerate(positions(batch)):
+        for name in (name for name, value in batch.items() if value.ndim == 2):
+            closed_up[name][row, : len(written)] = batch[name][row, written]
+    actual, expected = estimate("tir_optimal_token_baseline", batch), estimate("optimal_token_baseline", closed_up)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert_close(found[batch["response_mask"] == 1], wanted[closed_up["response_mask"] == 1])
+
+
+def test_gdpo_normalises_each_part_on_its_own():
+    batch = outcome_batch([100.0, 300.0, 5.0, 5.0], "aabb", [1, 2, 3, 4])
+    batch["reward_parts"] = [{"format": value} for value in (1, 0, 0, 0.1)]
+    args = {"reward_keys": ["score", "format"], "reward_weights": [1, 3]}
+    summed = torch.tensor([-1 + 3, 1 - 3, -3, 3.0])[:, None].expand(4, 4)
+    assert_close(estimate("gdpo", batch, adv_estimator_args=args)[0], whitened(summed, batch["response_mask"]), 1e-4)
+    with pytest.raises(HybridRLError, match=r"part 'acc' of every score, but one has \['format'\]"):
+        estimate("gdpo", batch, adv_estimator_args={"reward_keys": ["acc"]})
+
+
 @pytest.mark.parametrize("name", GROUPED)
 @pytest.mark.parametrize("score", [0.1, 1 / 3, -1e6 / 7])
 def test_equal_rewards_give_exactly_zero(name, score):

@@ -74,6 +74,8 @@ def test_every_stage_together_ignores_masked_junk_and_leaves_its_inputs_alone(na
 def test_the_overlong_penalty_grows_over_the_buffer():
     shaped = pipeline(overlong_buffer=OverlongBufferConfig(enable=True, len=4, penalty_factor=2.0))
     assert_close(totals(shaped(scored([1.0] * 4, [3, 4, 5, 8]))), [1, 1, 0.5, -1])
+    earlier = pipeline(overlong_buffer=OverlongBufferConfig(enable=True, len=2, max_resp_len=6))
+    assert_close(totals(earlier(scored([1.0] * 4, [4, 5, 6, 8]))), [1, 0.5, 0, -1])
 
 
 @pytest.mark.parametrize("centre", [False, True])
