@@ -323,6 +323,16 @@ class DataProto:
         return type(self).from_dict, (tensors, self.non_tensor_batch, self.meta_info)
 
 
+def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
+    """With its first rows repeated up to a multiple of `size_divisor`, and how many those are. No call needs this."""
+    extra = -len(data) % size_divisor
+    return (data[np.arange(len(data) + extra) % len(data)] if extra else data), extra
+
+
+def unpad_dataproto(data: DataProto, pad_size: int) -> DataProto:
+    return data[:-pad_size] if pad_size else data
+
+
 def _check_rows(named: Sequence[tuple[str, Any]]) -> None:
     for key, column in named:
         if getattr(column, "ndim", 1) == 0:

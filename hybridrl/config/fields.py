@@ -24,8 +24,9 @@ class Key(NamedTuple):
     option: Option
 
 
+@functools.cache
 def keys_of(schema: type[Section]) -> dict[str, Key]:
-    keys = {}
+    keys: dict[str, Key] = {}
     hints = typing.get_type_hints(schema)
     for field in dataclasses.fields(schema):
         hint = hints[field.name]
@@ -121,6 +122,10 @@ def _convert(value: Any, hint: Any) -> Any:
         if hint is float and "_" not in str(value) and not math.isnan(float(value)):
             return float(value)
     raise TypeError
+
+
+def takes_null(hint: Any) -> bool:
+    return hint is Any or typing.get_origin(hint) is dict or types.NoneType in typing.get_args(hint)
 
 
 def _items(text: str) -> Any:

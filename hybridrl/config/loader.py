@@ -1,6 +1,5 @@
 """From a command line to a checked config."""
 
-import importlib
 import os
 import re
 import time
@@ -8,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin, overload
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
@@ -16,14 +14,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hybridrl import redaction
 from hybridrl.algorithms import ALGORITHM_TYPES
-from hybridrl.config.fields import build, flatten, keys_of, nest, values_of
+from hybridrl.config.conversions import adaptations
+from hybridrl.config.environment import apply_environment, import_external_modules
+from hybridrl.config.fates import Foreign, Ignored, Renamed, first_match, ignored_notices
+from hybridrl.config.fields import build, flatten, keys_of, nest, takes_null, values_of
+from hybridrl.config.files import read_config, read_yaml
 from hybridrl.config.schema import Config
-from hybridrl.config.verl_keys import translate
+from hybridrl.config.verl_keys import ENTRY_FATES, FATES, VALUES
 from hybridrl.errors import ConfigError, did_you_mean
+
+__all__ = ["import_external_modules", "load_config", "read_yaml", "to_yaml"]
 
 C = TypeVar("C", bound=Config)
 Setting = tuple[str, Any]
-MAX_FILE_BYTES = 1 << 20
+Layer = dict[str, Any]
 _SMALL = "quick_start."
 
 
@@ -49,30 +53,38 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     file named by `--config-path` and `--config-name`, and the overrides, which have Hydra's syntax. A file's
     `quick_start` section holds keys that apply only while `data.train_files` is not set.
     """
-    import_external_modules()
-    notices: list[str] = []
+    notices = apply_environment()
     named_files, settings = _parse(schema, overrides)
-    from_files = [setting for file in (*files, *named_files) for setting in _read(Path(file))]
-    from_command = _layer(schema, settings, notices)
-    general = _layer(schema, [setting for setting in from_files if not setting[0].startswith(_SMALL)], notices)
-    small = [(name.removeprefix(_SMALL), value) for name, value in from_files if name.startswith(_SMALL)]
-    layers, chosen = [values_of(schema()) | schema.defaults], [general, from_command]
-    if "data.train_files" not in general | from_command:
+    engine = dict(settings).get("model_engine")
+    trees = [read_config(Path(file), schema.verl_configs, engine) for file in (*files, *named_files)]
+    from_files = [list(flatten(tree)) for tree in trees]
+    defaults = values_of(schema()) | schema.defaults
+    chosen = [_layer(schema, [s for s in file if not s[0].startswith(_SMALL)], defaults) for file in from_files]
+    chosen.append(_layer(schema, settings))
+    layers = [defaults]
+    if "data.train_files" not in _merge(chosen):
         if schema.quick_start is None:
-            raise ConfigError("Set data.train_files to the files to train on.")
+            raise ConfigError("Set data.train_files to your data files.")
         run_name = ("trainer.experiment_name", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        layers.append(_layer(schema, [*_read(schema.quick_start), run_name], notices))
-        chosen.insert(1, _layer(schema, small, notices))
+        layers.append(_layer(schema, [*flatten(read_yaml(schema.quick_start)), run_name]))
+        small = [(name.removeprefix(_SMALL), v) for file in from_files for name, v in file if name.startswith(_SMALL)]
+        chosen.insert(-1, _layer(schema, small))
         notices.append("data.train_files is not set, so the quick-start preset fills every key that you did not set.")
     if (preset := _merge(chosen).get("algorithm.algorithm_type")) and str(preset) in ALGORITHM_TYPES:
-        layers.append(_layer(schema, ALGORITHM_TYPES.get(str(preset)).items(), notices))
-    values = _merge([*layers, *chosen])
-    try:
-        tree: Any = OmegaConf.to_container(OmegaConf.create(nest(values)), resolve=True, throw_on_missing=True)
-    except (OmegaConfBaseException, RecursionError) as error:
-        raise ConfigError(f"{getattr(error, 'full_key', 'The config')}: {str(error).splitlines()[0]}") from None
-    redaction.remember(flatten(tree))
-    config = build(schema, tree)
+        layers.append(_layer(schema, ALGORITHM_TYPES.get(str(preset)).items()))
+    layers += chosen
+
+    config, foreign = _resolve(schema, _merge(layers))
+    notices += ignored_notices(foreign.values())
+    known = values_of(config)
+    others = known | {name: key.value for name, key in foreign.items()}
+    settled: list[Layer] = []
+    for layer in reversed(layers):  # Each foreign key is settled in the last layer that sets it.
+        own = [foreign.pop(name) for name in layer if name in foreign]
+        settled.insert(0, _settle(schema, layer, own, others, defaults))
+    adapted = adaptations(known, notices)
+    if adapted or settled != layers:  # Once more, since other keys may refer to these.
+        config, _ = _resolve(schema, _merge([*settled, adapted]))
     config.notices = notices
     if not config.data.train_files:
         otherwise = ", or leave the key out to run the quick start" if schema.quick_start else ""
@@ -81,7 +93,44 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     return config
 
 
-def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def _resolve(schema: type[C], values: Layer) -> tuple[C, dict[str, Foreign]]:
+    """The typed config and the keys that it lacks, each with the values that its `${...}` refer to."""
+    foreign = {name: value for name, value in values.items() if isinstance(value, Foreign)}
+    try:
+        root = OmegaConf.create(nest({name: value for name, value in values.items() if name not in foreign}))
+        tree: Any = OmegaConf.to_container(root, resolve=True, throw_on_missing=True)
+        live = {name: key for name, key in foreign.items() if not isinstance(key.fate, Ignored)}
+        references = {name: key.value for name, key in live.items() if "${" in str(key.value)}
+        for name, key in live.items():
+            if name in references or name in str(list(references.values())):
+                OmegaConf.update(root, name, key.value, merge=False)
+        for name in references:
+            value = OmegaConf.select(root, name)
+            plain = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            foreign[name] = foreign[name]._replace(value=plain)
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise ConfigError(f"{getattr(error, 'full_key', 'The config')}: {str(error).splitlines()[0]}") from None
+    redaction.remember(flatten(tree))
+    return build(schema, tree), foreign
+
+
+def _settle(schema: type[Config], layer: Layer, foreign: list[Foreign], others: Layer, defaults: Layer) -> Layer:
+    """The layer with the equivalents of its foreign keys. They yield to what it sets under our names."""
+    made: Layer = {}
+    makers: dict[str, str] = {}
+    for key in foreign:
+        for target, value in _layer(schema, key.settle(others).items()).items():
+            if isinstance(value, Foreign):
+                value._replace(written=key.written).settle(others)
+            elif layer.get(target, defaults.get(target)) != defaults.get(target):
+                continue
+            elif made.setdefault(target, value) != value:
+                raise ConfigError(f"{makers[target]} and {key.written} differ, but both mean {target}. Set that key.")
+            makers[target] = key.written
+    return layer | made
+
+
+def _merge(layers: Iterable[Layer]) -> Layer:
     """A layer that empties a dictionary, or picks another function, also drops the entries or arguments below it."""
     merged: dict[str, Any] = {}
     for layer in layers:
@@ -104,15 +153,6 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(escaped(redaction.without_secrets(nest(values_of(config)))))
 
 
-def import_external_modules() -> None:
-    """Import the comma-separated modules that `HYBRIDRL_USE_EXTERNAL_MODULES` names, for what they register."""
-    for name in filter(None, map(str.strip, os.environ.get("HYBRIDRL_USE_EXTERNAL_MODULES", "").split(","))):
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise ConfigError(f"HYBRIDRL_USE_EXTERNAL_MODULES: cannot import {name} ({error}).") from None
-
-
 def _parse(schema: type[Config], overrides: Sequence[str]) -> tuple[list[Path], list[Setting]]:
     flags: dict[str, str] = {}
     settings: list[Setting] = []
@@ -131,7 +171,7 @@ def _parse(schema: type[Config], overrides: Sequence[str]) -> tuple[list[Path], 
                 raise ConfigError(
                     f"Cannot read the value of {name}: {text!r}. Check its brackets and quotes."
                 ) from None
-            settings.append((name.lstrip("+"), text))  # Text that Hydra wants quoted, such as a path with accents.
+            settings.append((_spelled(name), text))  # Text that Hydra wants quoted, such as a path with accents.
             continue
         if override.is_sweep_override():
             raise ConfigError(f"{word} lists several values. Write a list as [a,b], or quote text that has commas.")
@@ -142,56 +182,62 @@ def _parse(schema: type[Config], overrides: Sequence[str]) -> tuple[list[Path], 
                 for item in (value if isinstance(value, list) else [value])
                 if item is not None
             ]
-        settings += flatten(_Number(value, text) if type(value) in (int, float) else value, override.key_or_group)
+        settings += flatten(_Number(value, text) if type(value) in (int, float) else value, _spelled(name))
     if not flags:
         return [], settings
-    if (name := flags.get("name", "").removesuffix(".yaml")) in schema.verl_configs:
-        return [], [*schema.verl_configs[name].items(), *settings]
     file = Path(flags.get("path", ""), flags.get("name", "config")).expanduser()
-    return [file if file.suffix.lower() in (".yaml", ".yml") else Path(f"{file}.yaml")], settings
+    file = file if file.suffix.lower() in (".yaml", ".yml") else Path(f"{file}.yaml")
+    # A file of that name wins, since it may be the user's edited copy of verl's.
+    if (name := flags.get("name", "").removesuffix(".yaml")) in schema.verl_configs and not file.is_file():
+        return [], [*schema.verl_configs[name].items(), *settings]
+    return [file], settings
 
 
-def _read(file: Path) -> list[Setting]:
-    return list(flatten(read_yaml(file)))
+def _spelled(name: str) -> str:
+    """Hydra's `+` and `++` matter only where a user's estimator may read a key that it adds."""
+    bare = name.lstrip("+")
+    return f"+{bare}" if name != bare and re.fullmatch(r"algorithm\.\w+", bare) else bare
 
 
-def read_yaml(file: Path) -> dict[Any, Any]:
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{file} is larger than the {MAX_FILE_BYTES} bytes that a config may have.")
-        with file.open("rb") as stream:  # As bytes, YAML finds the encoding itself.
-            tree = OmegaConf.to_container(OmegaConf.load(stream))
-    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise ConfigError(f"Cannot read the config {file}: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
-        raise ConfigError(f"{file} must hold sections of keys.")
-    return tree
-
-
-def _layer(schema: type[Config], settings: Iterable[Setting], notices: list[str]) -> dict[str, Any]:
+def _layer(schema: type[Config], settings: Iterable[Setting], defaults: Layer | None = None) -> Layer:
+    """Settings under our names. Given `defaults`, they have no order: of two spellings, one at its default yields."""
     keys = keys_of(schema)
     open_ended = tuple(f"{name}." for name, key in keys.items() if get_origin(key.type) is dict)
 
     def known(name: str) -> bool:
         return name in keys or name.startswith(open_ended)
 
-    layer = {}
-    for written, raw in settings:
+    def fate_of(name: str) -> Any:
+        return None if name in keys else first_match(name, [ENTRY_FATES] if known(name) else [schema.fates, FATES])
+
+    layer: Layer = {}
+    for spelled, raw in settings:
+        name = written = spelled.removeprefix("+")
         value = raw.value if isinstance(raw, _Number) else raw
-        if (translated := translate(written, value, known, notices, schema.fates)) is None:
+        while (found := fate_of(name)) and isinstance(found[1], Renamed):
+            name = found[0].expand(found[1].to)
+        if found:
+            layer[name] = Foreign(written, value, found[1], found[0].groups())
             continue
-        name, value = translated
-        if isinstance(raw, _Number) and name in keys and str in (keys[name].type, *get_args(keys[name].type)):
-            value = raw.text
+        inside = [] if known(name) else [key for key in keys if key.startswith(f"{name}.")]
+        if spelled != written and not known(name) and not inside and "algorithm.extra" in keys:
+            name = name.replace("algorithm.", "algorithm.extra.", 1)
+        elif value is None and name != written and name in keys and not takes_null(keys[name].type):
+            continue  # verl's older spellings are null while unused.
+        if name in keys:
+            if isinstance(raw, _Number) and str in (keys[name].type, *get_args(keys[name].type)):
+                value = raw.text
+            if name in VALUES and str(value).lower() not in (keys[name].option.allowed() or ()):
+                value = VALUES[name].get(str(value).lower(), value)
         if isinstance(value, str) and name.endswith("path"):  # A shell leaves the ~ after a dotted key.
             value = os.path.expanduser(value)
         if known(name):
-            layer[name] = value
-        elif inside := [key for key in keys if key.startswith(f"{name}.")]:
-            if value not in (None, {}):
-                raise ConfigError(f"{name} is a section. Set a key in it, such as {inside[0]}.")
-        else:
+            if not (defaults and name in layer and value in (None, defaults.get(name))):
+                layer[name] = value
+        elif not inside:
             same_ending = [key for key in keys if key.endswith(f".{name}")]
             hint = f" Did you mean {same_ending[0]}?" if same_ending else did_you_mean(name, keys)
             raise ConfigError(f"Unknown key {written}.{hint}")
+        elif value not in (None, {}):
+            raise ConfigError(f"{name} is a section. Set a key in it, such as {inside[0]}.")
     return layer

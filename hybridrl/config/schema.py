@@ -9,6 +9,7 @@ from hybridrl.config.asynchronous import AsynchronyConfig
 from hybridrl.config.buffer import BufferConfig
 from hybridrl.config.checkpoint import CheckpointsConfig, RoleCheckpointConfig
 from hybridrl.config.data import DataConfig
+from hybridrl.config.fates import Fate
 from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import (
     STRATEGIES,
@@ -23,7 +24,6 @@ from hybridrl.config.model import (
 from hybridrl.config.profiling import ProfilingConfig
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.config.tracking import TrackingConfig
-from hybridrl.config.verl_keys import Fate
 from hybridrl.config.warmup import WarmupConfig
 from hybridrl.options import Section, option, section
 from hybridrl.reward.config import CustomRewardConfig, RewardConfig
@@ -185,6 +185,11 @@ PLACED_DEFAULTS: dict[str, Any] = {
     **{f"{_ACTOR}.clip_ratio_{side}": f"${{{_ACTOR}.clip_ratio}}" for side in ("low", "high")},
     "reward.reward_model.model.compute_dtype": f"${{{_MODEL}.compute_dtype}}",
 }
+_ONE_STEP_OFF: dict[str, Any] = {
+    "trainer.max_staleness": 1,
+    "algorithm.rollout_correction.bypass_mode": True,
+    "rollout.n_gpus_per_node": 8,
+}
 
 
 @dataclass
@@ -201,6 +206,8 @@ class Config(Section):
     verl_configs: ClassVar[dict[str, dict[str, Any]]] = {
         "ppo_trainer": {},
         "ppo_megatron_trainer": {f"{_ACTOR}.strategy": "megatron"},
+        "one_step_off_ppo_trainer": _ONE_STEP_OFF,
+        "one_step_off_ppo_megatron_trainer": _ONE_STEP_OFF | {f"{_ACTOR}.strategy": "megatron"},
     }
 
     data: DataConfig = section(DataConfig)

@@ -153,7 +153,9 @@ class DPOTrainer(SupervisedTrainer):
         known = self._held_out_reference  # The reference never changes.
         for number, batch in enumerate(super()._validation_batches(name)):
             if (name, number) not in known:
-                known[name, number] = Ragged.from_dense(self.ref_policy.compute_ref_log_prob(batch).get()["ref_log_prob"])
+                known[name, number] = Ragged.from_dense(
+                    self.ref_policy.compute_ref_log_prob(batch).get()["ref_log_prob"]
+                )
             batch["ref_log_prob"] = known[name, number]
             yield batch
 

@@ -1,0 +1,57 @@
+"""Reading config files."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import ConfigCompositionException, HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hybridrl.config.fields import nest
+from hybridrl.errors import ConfigError
+
+MAX_FILE_BYTES = 1 << 20
+_UNREADABLE = (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError)
+
+
+def read_yaml(file: Path) -> dict[Any, Any]:
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{file} is larger than the {MAX_FILE_BYTES} bytes that a config may have.")
+        with file.open("rb") as stream:  # As bytes, YAML finds the encoding itself.
+            tree = OmegaConf.to_container(OmegaConf.load(stream))
+    except _UNREADABLE as error:
+        raise _unreadable(file, error) from None
+    if not isinstance(tree, dict):
+        raise ConfigError(f"{file} must hold sections of keys.")
+    return tree
+
+
+def read_config(file: Path, bases: Mapping[str, dict[str, Any]], engine: str | None) -> dict[Any, Any]:
+    """With what its `defaults` list names: files near it, or `bases`, which stand in for verl's own files."""
+    if "defaults" not in (tree := read_yaml(file)):
+        return tree
+    store = ConfigStore.instance()
+    for name in ("dp", "megatron"):
+        store.store(name, {"model_engine": "megatron"} if name == "megatron" else {}, "model_engine", "_global_")
+    for name, settings in bases.items():
+        store.store(name, {"defaults": [{"model_engine": "dp"}, "_self_"], **nest(settings)})
+    try:
+        with warnings.catch_warnings(), initialize_config_dir(str(file.parent.absolute()), version_base=None):
+            warnings.simplefilter("ignore")  # Its `hydra.searchpath` may name verl's folder, which need not exist.
+            try:
+                composed: Any = OmegaConf.to_container(compose(file.name, [f"model_engine={engine}"] if engine else []))
+            except ConfigCompositionException:  # Then `model_engine` chooses no file, and is just a key.
+                composed = OmegaConf.to_container(compose(file.name))
+    except (HydraException, ValueError, *_UNREADABLE) as error:
+        raise _unreadable(file, str(error).split("\n\n")[0]) from None
+    return composed
+
+
+def _unreadable(file: Path, error: object) -> ConfigError:
+    return ConfigError(f"Cannot read the config {file}: {' '.join(str(error).split())}")
