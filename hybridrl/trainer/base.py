@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridrl.config import Config
+from hybridrl.config.environment import fetch_from_modelscope
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.trainer.checkpoints.manager import Checkpoints
 from hybridrl.trainer.console import Console, say
@@ -47,6 +48,7 @@ class Trainer(ABC):
     def fit(self) -> None:
         config = self.config
         with ExitStack() as stack:
+            fetch_from_modelscope(config, with_weights=not config.trainer.dry_run)
             placement = self.placement = Placement(config, stack)
             if config.trainer.dry_run:
                 return self._dry_run(placement)
