@@ -1,6 +1,8 @@
 """Each set of the native engine's kernels against float64. Triton's run on a GPU, or with TRITON_INTERPRET=1."""
 
 import os
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -14,18 +16,21 @@ from hybridrl.rollout.native.kernels import available_kernels
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection
 from hybridrl.rollout.native.sampler import Distribution, sample
 
+COMPILES = sys.platform == "linux" and shutil.which("cc")
+
 
 @pytest.fixture(params=["PyTorch", "C", "Triton"])
 def kernels(request):
     """While a test holds it, tensors are made on its device."""
     if request.param == "Triton" and not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         pytest.skip("no GPU")
-    options = available_kernels("cuda" if request.param == "Triton" else "cpu", torch.float32)
-    if not (found := [each for each in options if each.name == request.param]):
+    if request.param == "C" and not COMPILES:
         pytest.skip("no compiler")
+    options = available_kernels("cuda" if request.param == "Triton" else "cpu", torch.float32)
+    [found] = [each for each in options if each.name == request.param]
     torch.manual_seed(0)
     with torch.device("cuda" if request.param == "Triton" and torch.cuda.is_available() else "cpu"):
-        yield found[0]
+        yield found
 
 
 def close(result, expected, atol=2e-5):
@@ -132,3 +137,18 @@ def test_a_draw_inverts_the_distribution_and_never_takes_an_impossible_token(wid
     assert ((above - own - 1e-6 <= draws) & (draws <= above + 1e-6)).all()
     close(log_probs, own.log())
     assert sample(logits * torch.nan, Distribution(1.0, -1, 0.5), draws, Kernels())[1].isnan().all()
+
+
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_without_a_working_compiler_pytorch_takes_over_and_says_why(compiler, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [each.name for each in available_kernels.__wrapped__("cpu", torch.float32)] == ["PyTorch"]
+    assert compiler in caplog.text and not list(tmp_path.glob("hybridrl/*"))
+
+
+@pytest.mark.skipif(not COMPILES, reason="no compiler")
+def test_the_kernels_compile_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", __file__)
+    kernels = available_kernels.__wrapped__("cpu", torch.float32)[0]
+    assert kernels.name == "C" and kernels.gate(torch.tensor([[100.0, 2.0]])).item() == 200

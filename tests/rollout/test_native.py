@@ -22,10 +22,13 @@ from hybridrl.rollout.base import weight_checksum
 from hybridrl.rollout.native import NativeRollout
 from hybridrl.rollout.native.decoder import FusedDecoder
 from hybridrl.rollout.native.graphs import Graphs
+from hybridrl.rollout.native.kernels import available_kernels
+from hybridrl.rollout.native.kernels.plain import Kernels
 from hybridrl.rollout.native.runner import ModelCacheRunner
 from hybridrl.rollout.seeds import derive_seed, uniform
 from tests.tiny import FAMILIES, VOCAB, tiny_model, tiny_tokenizer
 
+FASTEST = available_kernels("cpu", torch.float32)[0]
 STOPS = tuple(range(2, 40))  # Many, so that sequences end at different times.
 PROMPTS = [[1, 50, 51, *np.random.default_rng(n).integers(3, VOCAB, size=n).tolist()] for n in (1, 9, 4, 17, 0, 6)]
 
@@ -70,6 +73,7 @@ def test_greedy_equals_generate_and_sampled_log_probs_equal_the_plain_forward(ti
     rollout, model = start(tiny, family, max_num_seqs=7), tiny_model(family)
     assert isinstance(rollout.runner, ModelCacheRunner) == (family in ("bloom", "mamba", "lfm2"))
     tuned = isinstance(getattr(rollout.runner, "forward", None), FusedDecoder)
+    assert getattr(rollout.runner, "kernels", FASTEST) is FASTEST
     assert tuned == (family in ("llama", "qwen2", "qwen3", "mistral"))
     greedy = groups(SamplingParams(14, temperature=0, stop_token_ids=STOPS), n=1)
     sampled = groups(SamplingParams(20, temperature=0.8, top_k=100, stop_token_ids=STOPS))
@@ -192,6 +196,37 @@ def test_padded_steps_in_bursts_give_the_same_responses(tiny):
         assert replace(result, log_probs=alone.log_probs) == alone
         assert result.log_probs == pytest.approx(alone.log_probs, abs=1e-4)
     assert len({len(result.token_ids) for result in expected}) > 8
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_kernels_that_fail_the_probe_give_way_to_pytorchs(tiny, family, monkeypatch, caplog):
+    class Faulty(Kernels):
+        name = "Fortran"
+
+        def attend(self, *arguments):
+            return super().attend(*arguments).flip(0)
+
+    monkeypatch.setattr("hybridrl.rollout.native.runner.available_kernels", lambda *_: (Faulty(), Kernels()))
+    rollout, requests = start(tiny, family), groups(SamplingParams(8, stop_token_ids=STOPS))
+    assert "PyTorch's kernels, because with those in Fortran its outputs differ" in caplog.text
+    assert_plain(tiny_model(family), requests, run(rollout, requests))
+
+
+def test_samples_still_read_their_prompt_together_after_an_update(tiny):
+    executor = ThreadPoolExecutor(1)
+    rollout, steps, reads = start(tiny, executor=executor), itertools.count(), []
+    advance, weights = rollout.runner.cache.advance, list(distinct_weights(tiny_model()))
+
+    def watched():
+        if next(steps) == 1:
+            executor.submit(rollout.load_weights, weights, 1)
+        reads.append((step := advance()).tiles[..., 4].sum())
+        return step
+
+    rollout.runner.cache.advance = watched
+    requests = [GenerationRequest(range(3 + i // 4, 103 + i // 4), SamplingParams(6), i) for i in range(8)]
+    assert_plain(tiny_model(), requests, results := run(rollout, requests))
+    assert results[0].versions == [0] * 3 + [1] * 3 and max(reads) <= 2 * 100 + 8 * 5
 
 
 def test_tokens_that_the_tokenizer_lacks_are_never_drawn(tiny):

@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
-_MANY_ROWS = 256  # From here on BLAS's own repacking pays, and it may have wider instructions.
+_MANY_ROWS = 256  # From here on BLAS is as fast.
 # Each argument is a pointer, an integer or a double.
 _SIGNATURES = dict(
     pack="ppii", linear="ppppiiii", norm="pppiid", rotate="pippiii", gate="ppii", remember="pippiiii",
@@ -27,23 +28,21 @@ def _library() -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     # Machines that share a home folder may have different processors.
     identity = repr((command, _SOURCE.read_bytes(), sorted(torch.cpu.get_capabilities().items())))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hybridrl")
-    path = folder / f"decode-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    name = f"decode-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
     try:
-        return ctypes.CDLL(str(path))
-    except OSError:  # It is not there yet, or is damaged.
-        pass
-    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybridrl").absolute()
+        with suppress(OSError):  # It is not there yet, or is damaged.
+            return ctypes.CDLL(str(folder / name))
         folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder)
-    except OSError:
-        scratch = tempfile.TemporaryDirectory()
+        scratch, kept = tempfile.TemporaryDirectory(dir=folder), folder / name
+    except (OSError, RuntimeError):  # There is no home folder to write to.
+        scratch, kept = tempfile.TemporaryDirectory(), None
     with scratch:
-        built = Path(scratch.name, path.name)
+        built = Path(scratch.name, name)
         done = subprocess.run([*command, _SOURCE, "-o", built, "-lm"], capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise OSError(f"{command[0]} could not compile {_SOURCE.name}: {done.stderr.strip()[-300:]}")
-        return ctypes.CDLL(str(built.replace(path) if built.parent.parent == folder else built))
+        return ctypes.CDLL(str(built.replace(kept) if kept else built))
 
 
 class CKernels(Kernels):
