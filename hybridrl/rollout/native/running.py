@@ -80,8 +80,8 @@ class Running:
             for how, own in parts:
                 tokens[step + 1, own], log_probs[step, own] = sample(logits[own], how, draws[step, own], kernels)
         new = tokens[1:].cpu().numpy().T
-        at = rows["slot"][:, None], rows["held"][:, None] + np.arange(steps)
-        self._record["token"][at], self._record["log_prob"][at] = new, log_probs.cpu().numpy().T
+        places = rows["slot"][:, None], rows["held"][:, None] + np.arange(steps)
+        self._record["token"][places], self._record["log_prob"][places] = new, log_probs.cpu().numpy().T
 
         stops = np.zeros(new.shape, bool)
         for (_, stop_tokens), members in kinds:

@@ -71,7 +71,7 @@ class Scheduler:
             fitting.append(group)
             wanted, sequences = wanted + group.tokens, sequences + len(group.jobs)
         prefills = np.cumsum([len(group.context) for group in fitting])
-        admitted = fitting[: max(1, np.count_nonzero(prefills <= self.max_prefill_tokens))]
+        admitted = fitting[: max(1, int((prefills <= self.max_prefill_tokens).sum()))]
         for group in admitted:
             self.running |= dict.fromkeys(self.waiting.popleft().jobs, group)
             self._reserved += group.tokens
