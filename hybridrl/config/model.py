@@ -25,7 +25,9 @@ class ModelConfig(Section):
         choices=("auto", "float32", "bfloat16"),
     )
     enable_gradient_checkpointing: bool | None = option(
-        None, "Recompute each layer in the backward pass to save memory; unset, on accelerators only."
+        None,
+        "Recompute each layer in the backward pass to save memory; unset, on accelerators only, and under FSDP2 only"
+        " the layers that free memory has no room for.",
     )
     use_remove_padding: bool = option(True, "Lay a micro-batch out as one stream of tokens, without padding.")
     share_prefixes: bool = option(True, "In that stream, compute tokens that several sequences begin with once.")
@@ -34,6 +36,9 @@ class ModelConfig(Section):
         None, "The attention kernel of the FSDP2 engine; unset, PyTorch's.", choices=ATTENTIONS
     )
     use_liger: bool = option(False, "Use Liger's kernels for norms and gated MLPs in the FSDP2 engine.")
+    use_tuned_layers: bool = option(
+        True, "Give Llama, Mistral, Qwen2 and Qwen3 leaner norms and rotary embeddings in the FSDP2 engine."
+    )
 
     @property
     def attention(self) -> str | None:

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from hybridrl.engine import cpu_attention
+from hybridrl.engine.device import to_device
 from hybridrl.engine.packing import Stream
+from hybridrl.engine.sequences import Copies, Sequences, has_few_copies
 
 IMPLEMENTATION = "hybridrl"
 
@@ -31,7 +35,7 @@ def soft_cap(scores: torch.Tensor, cap: float | None) -> torch.Tensor:
 
 
 def additive_mask(visible: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    hidden = torch.from_numpy(~visible).to(like.device)
+    hidden = to_device(~visible, like.device)
     return torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
 
 
@@ -42,25 +46,48 @@ class _Tiles(NamedTuple):
     masks: list[torch.Tensor]
 
 
-class TreeAttention:
-    """Each token attends to its ancestors and itself.
+def tile_size(position: int, device_type: str) -> int:
+    """Small tiles waste less on masked pairs; large ones copy ancestors less often and launch fewer kernels."""
+    return max(96 if device_type == "cpu" else 512, position // 4)
 
-    The stream is cut into tiles. In depth-first order, a tile can see only itself and the ancestors of its first
-    token, so the cost grows linearly with the number of sequences.
-    """
+
+def _flash_serves(q: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether PyTorch's own FlashAttention takes this device, precision and size of head."""
+    # Its backward pass takes larger heads on some GPUs only.
+    if not (q.is_cuda and q.shape[-1] % 8 == 0 and v.shape[-1] <= q.shape[-1] <= 192):
+        return False
+    x, cuda = q[None, :1], torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, 0.0, False, False))
+
+
+class TreeAttention:
+    """Each token attends to its ancestors and itself, at a cost that grows linearly with the number of sequences."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self._few_copies = stream, has_few_copies(stream.positions)
         self._tiles: dict[int | None, _Tiles] = {}
+        self._sequences: Sequences | None = None
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
+        if spec.softcap is None and cpu_attention.serves(q, k, v):
+            return cpu_attention.attend(q, k, v, self._stream, spec.scale, spec.window)
+        if spec.softcap is None and self._few_copies and _flash_serves(q, v):
+            self._sequences = self._sequences or Sequences(self._stream, q.device)
+            window = -1 if spec.window is None else spec.window - 1, 0
+            arguments = self._sequences.arguments(q, k, v)
+            attended: Any = varlen_attn(*arguments, scale=spec.scale, window_size=window, enable_gqa=True)
+            return attended[..., : v.shape[-1]]
+        return self._in_tiles(q, k, v, spec)
+
+    def _in_tiles(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
+        """In depth-first order, a tile of the stream can see only itself and the ancestors of its first token."""
         if spec.window not in self._tiles:
             self._tiles[spec.window] = self._cut(spec.window, q)
         tiles = self._tiles[spec.window]
         # Key heads take the batch dimension, so grouped queries need no kernel support and no copy of the keys.
         queries = [t.permute(1, 2, 0, 3) for t in q.unflatten(1, (k.shape[1], -1)).split(tiles.query_counts)]
         keys, values = (
-            [t.transpose(0, 1).unsqueeze(1) for t in x.index_select(0, tiles.keys).split(tiles.key_counts)]
+            [t.transpose(0, 1).unsqueeze(1) for t in Copies.apply(x, tiles.keys).split(tiles.key_counts)]
             for x in (k, v)
         )
         parts = [_attend(*tile, spec) for tile in zip(queries, keys, values, tiles.masks, strict=True)]
@@ -68,11 +95,9 @@ class TreeAttention:
 
     def _cut(self, window: int | None, like: torch.Tensor) -> _Tiles:
         positions, ends = self._stream.positions, self._stream.ends
-        # Small tiles waste less on masked pairs; large ones copy ancestors less often and launch fewer kernels.
-        smallest = 96 if like.device.type == "cpu" else 512
         query_counts, keys, masks, start = [], [], [], 0
         while start < len(positions):
-            own = np.arange(start, min(len(positions), start + max(smallest, positions[start] // 4)))
+            own = np.arange(start, min(len(positions), start + tile_size(positions[start], like.device.type)))
             seen = np.concatenate([np.flatnonzero(ends[:start] > start), own])
             if window is not None:
                 seen = seen[positions[seen] > positions[own].min() - window]
@@ -83,9 +108,7 @@ class TreeAttention:
             keys.append(seen)
             masks.append(additive_mask(visible, like))
             start += len(own)
-        return _Tiles(
-            query_counts, [len(k) for k in keys], torch.from_numpy(np.concatenate(keys)).to(like.device), masks
-        )
+        return _Tiles(query_counts, [len(k) for k in keys], to_device(np.concatenate(keys), like.device), masks)
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, spec: LayerSpec) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 
+import numpy as np
 import torch
 
 
@@ -19,6 +20,22 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the device, as a copy from ordinary host memory does."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes of an accelerator that this process could still take, those that it only caches included."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":  # Not every back end can tell.
+        return 0
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
 
 
 def release_cached_memory(device: torch.device) -> None:

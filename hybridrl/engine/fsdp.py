@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -17,15 +18,16 @@ from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedM
 from hybridrl.data.processor import Processor
 from hybridrl.engine import export, sharded_state, shards
 from hybridrl.engine.base import IMAGES, ROUTING, Engine, Head, LossFn, MicroBatching
-from hybridrl.engine.device import release_cached_memory, resolve_dtype
+from hybridrl.engine.device import free_memory, release_cached_memory, resolve_dtype, to_device
 from hybridrl.engine.hf_model import distinct_weights, open_model, recompute_layers, require_whole
 from hybridrl.engine.layout import check_fsdp, sequence_group, shard_count
 from hybridrl.engine.logprobs import LogitMap
 from hybridrl.engine.lora import Lora, plain_name, rewrites_base
 from hybridrl.engine.optimizer import build_optimizer
-from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
+from hybridrl.engine.packing import Row, plan_micro_batches, read_rows, stream_length
 from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
 from hybridrl.engine.probe import choose_route
+from hybridrl.engine.recompute import Recomputation
 from hybridrl.engine.stored_weights import StoredWeights, weight_files
 from hybridrl.engine.token_model import TokenModel
 from hybridrl.engine.vision import tower, with_images
@@ -37,8 +39,10 @@ logger = logging.getLogger(__name__)
 # What it means that the probe turned a key off.
 _WITHOUT = {
     "use_fused_kernels": "forms logits at every position, because with a chunked output layer",
+    "triton": "takes its softmax without Triton, because with it",
     "use_remove_padding": "runs padded and without shared prefixes, because",
     "attn_implementation": "runs without FlashAttention, because",
+    "use_tuned_layers": "runs its own norms and rotary embeddings, because with the tuned ones",
     "use_liger": "runs without Liger, because",
 }
 
@@ -77,8 +81,6 @@ class FSDPEngine(Engine):
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)
-        elif self._recomputes():
-            recompute_layers(self.model)
         # With one rank and one precision there is nothing to gather or cast, and FSDP would only copy.
         if world > 1 or self.master_dtype != self.dtype:
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
@@ -97,10 +99,17 @@ class FSDPEngine(Engine):
         for key, reason in self.left_out.items() if dist.get_rank() == 0 else ():
             logger.warning("%s %s %s.", model.path, _WITHOUT[key], reason)
         self.optimizer = build_optimizer(self._trainable(), optim) if optim else None
+        self.recomputation: Recomputation | None = None
+        if optim and model.enable_gradient_checkpointing:
+            recompute_layers(self.model)
+        elif optim and model.enable_gradient_checkpointing is None and free_memory(device) is not None:
+            self._recompute_as_needed()
 
-    def _recomputes(self) -> bool:
-        wanted = self.config.enable_gradient_checkpointing
-        return self.device.type != "cpu" and self.model.supports_gradient_checkpointing if wanted is None else wanted
+    def _recompute_as_needed(self) -> None:
+        if self.model.supports_gradient_checkpointing:
+            if Recomputation.serves(self.module):
+                self.recomputation = Recomputation(self.module, self._reset)
+            recompute_layers(self.model)
 
     def _trainable(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
@@ -172,6 +181,9 @@ class FSDPEngine(Engine):
         observed = self._blank(batch, observe)
         totals: dict[str, Any] = {}
         passes = self._micro_batches(batch, micro)
+        if self.recomputation:
+            tokens = max(stream_length(rows, self.module.share_prefixes) for _, rows in passes)
+            self.recomputation.fit(tokens // self._split + 1, free_memory(self.device) or 0)
         for number, (picked, rows) in enumerate(passes, 1):
             if self._replicas > 1:  # The copies, which are usually on different nodes, add up their gradients once.
                 shards.sync_replicas(self.module, number == len(passes))
@@ -179,9 +191,10 @@ class FSDPEngine(Engine):
             if not picked:
                 (0 * outputs[loss_fn.outputs[0]].sum()).backward()
                 continue
+            index = to_device(np.array(picked), self.device)
             loss, metrics = loss_fn(
                 {name: outputs[name] for name in loss_fn.outputs},
-                {name: column[picked] for name, column in columns.items()},
+                {name: column[index] for name, column in columns.items()},
                 batch.meta_info.get("global_batch_info", {}),
             )
             loss.backward()
@@ -281,7 +294,7 @@ def _keep(results: dict[str, Any], picked: list[int], outputs: dict[str, Any]) -
             for i, routes in zip(picked, outputs[name], strict=False):  # A filler has outputs but no row.
                 kept[i] = routes
         else:
-            kept[picked] = outputs[name][: len(picked)].detach()
+            kept[to_device(np.array(picked, np.int64), kept.device)] = outputs[name][: len(picked)].detach()
 
 
 def _on_host(results: dict[str, Any]) -> dict[str, Any]:

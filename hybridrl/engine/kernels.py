@@ -3,15 +3,13 @@
 import importlib
 import sys
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hybridrl.engine.attention import LayerSpec
 from hybridrl.engine.packing import Stream
+from hybridrl.engine.sequences import Sequences
 
 LIGER = "liger"
 # The module that each is called through, and the package that has it.
@@ -45,40 +43,23 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype) -> str | Non
 
 
 class FlashTreeAttention:
-    """What `TreeAttention` computes, in one call of FlashAttention.
-
-    Each unbranched run of the stream is a sequence whose keys are its ancestors and then itself. The kernel aligns
-    its causal mask and its window with the last key, so they fall where the tree has them.
-    """
+    """What `TreeAttention` computes, in one call of a FlashAttention package."""
 
     def __init__(self, kernel: str, stream: Stream) -> None:
         self._function = importlib.import_module(_SOURCES[kernel][0]).flash_attn_varlen_func
-        bounds = np.flatnonzero(np.diff(stream.positions, prepend=-2, append=-2) != 1)
-        keys = [np.concatenate([np.flatnonzero(stream.ends[:a] > a), np.arange(a, b)]) for a, b in pairwise(bounds)]
-        self._arrays = np.concatenate(keys), bounds, np.cumsum([0, *map(len, keys)])
-        self._longest = int(np.diff(bounds).max()), max(map(len, keys))
-        self._tensors: list[torch.Tensor] = []
+        self._stream = stream
+        self._sequences: Sequences | None = None
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
-        self._tensors = self._tensors or [torch.from_numpy(a).to(q.device, torch.int32) for a in self._arrays]
-        keys, query_bounds, key_bounds = self._tensors
-        if len(keys) > len(k):
-            k, v = k.index_select(0, keys), v.index_select(0, keys)
-        size = v.shape[-1]
+        self._sequences = self._sequences or Sequences(self._stream, q.device)
         attended = self._function(
-            q,
-            k,
-            F.pad(v, (0, q.shape[-1] - size)) if size < q.shape[-1] else v,  # Latent attention has narrower values.
-            cu_seqlens_q=query_bounds,
-            cu_seqlens_k=key_bounds,
-            max_seqlen_q=self._longest[0],
-            max_seqlen_k=self._longest[1],
+            *self._sequences.arguments(q, k, v),
             softmax_scale=spec.scale,
             causal=True,
             window_size=(-1, -1) if spec.window is None else (spec.window - 1, 0),
             softcap=spec.softcap or 0.0,
         )
-        return (attended[0] if isinstance(attended, tuple) else attended)[..., :size]
+        return (attended[0] if isinstance(attended, tuple) else attended)[..., : v.shape[-1]]
 
 
 def apply_liger(model: Any) -> Callable[[], None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-# In logits. A chunk on CPU stays near the cache's size; one on an accelerator keeps it busy.
+from hybridrl.engine.device import to_device
+
+# In logits. A chunk on an accelerator keeps it busy.
 CPU_CHUNK, ACCELERATOR_CHUNK = 1 << 24, 1 << 27
 # This many log-probs are kept for the backward pass; the chunks beyond them are computed again.
 KEPT = 1 << 27
@@ -51,35 +54,95 @@ class LogitMap:
         return cls(vocab_size, temperature, scale, getattr(config, "final_logit_softcapping", None))
 
 
+class Picks(NamedTuple):
+    """Distinct targets: each one's state, its place among its block's logits, and going backwards its gradient."""
+
+    rows: torch.Tensor
+    cells: torch.Tensor
+    gradients: Any = None
+
+
+class Summary(NamedTuple):
+    """Of the softmax within a block. `mass` is the log of what it divides by."""
+
+    kept: Any
+    mass: torch.Tensor
+    picked: torch.Tensor
+    entropy: torch.Tensor | float
+    squares: torch.Tensor | float
+
+
+class Softmax:
+    """Over one block of the output layer's products, which it may overwrite."""
+
+    def __init__(self, logit_map: LogitMap) -> None:
+        self.logit_map, self.slope = logit_map, logit_map.scale / logit_map.temperature
+
+    def prepare(self, products: torch.Tensor) -> Any:
+        """What `summarise` keeps, for a block whose products had to be computed again."""
+        logits, tanh = _logits(products, self.logit_map)
+        return logits.log_softmax(-1), tanh
+
+    def summarise(self, products: torch.Tensor, picks: Picks, outputs: Collection[str]) -> Summary:
+        logits, tanh = _logits(products, self.logit_map)
+        log_p = logits.log_softmax(-1)
+        mass = logits[:, 0] - log_p[:, 0]
+        entropy = -torch.exp(log_p, out=logits).mul_(log_p).sum(-1) if "entropy" in outputs else 0.0
+        squares = torch.exp(log_p, out=logits).square_().sum(-1) if "sum_pi_squared" in outputs else 0.0
+        return Summary((log_p, tanh), mass, log_p.take(picks.cells), entropy, squares)
+
+    def differentiate(
+        self, kept: Any, mass: torch.Tensor, factor: torch.Tensor, pull: torch.Tensor | None, picks: Picks
+    ) -> torch.Tensor:
+        """The products' gradient: `p * (factor + pull * log p)`, and at the targets their own besides."""
+        log_p, tanh = kept
+        factor = factor[:, None] if pull is None else torch.addcmul(factor[:, None], log_p, pull[:, None])
+        gradient = log_p.exp_().mul_(factor)
+        gradient.view(-1).index_add_(0, picks.cells, picks.gradients)
+        return gradient if tanh is None else gradient.mul_(1 - tanh.square_())
+
+
 def token_log_probs(
     hidden: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     sources: np.ndarray,
-    targets: torch.Tensor,
+    targets: np.ndarray,
     logit_map: LogitMap,
     outputs: Collection[str],
+    softmax: type[Softmax] = Softmax,
 ) -> dict[str, torch.Tensor]:
     """For each n, the log-prob of `targets[n]` after `hidden[sources[n]]`, and other facts of that distribution.
 
-    `entropy`, and `sum_pi_squared`, which has no gradient, are zeros unless `outputs` names them.
-    `sources` is sorted. A state that predicts several targets, as a shared prompt's last does, gets its logits once.
+    `entropy`, and `sum_pi_squared`, which has no gradient, mean nothing unless `outputs` names them.
+    A state that predicts several targets, as a shared prompt's last does, gets its logits once.
     """
-    distinct, rows = np.unique(sources, return_inverse=True)
-    size = _chunk_rows(hidden, logit_map)
-    chunks: list[tuple[slice, Any]] = [
-        (slice(start, start + size), slice(*np.searchsorted(rows, [start, start + size])))
-        for start in range(0, len(distinct), size)
-    ]
-    if logit_map.shard:
-        targets = targets - logit_map.shard.start
-        here = (targets >= 0) & (targets < logit_map.rows)
-        chunks = [(own, theirs.start + here[theirs].nonzero()[:, 0]) for own, theirs in chunks]
-    states = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
-    index = torch.from_numpy(rows).to(hidden.device)
+    distinct, state_of = np.unique(sources, return_inverse=True)
+    count, size = max(1, len(distinct)), block_width(len(distinct), hidden.device.type)
+    pairs, pair_of = np.unique(targets * count + state_of, return_inverse=True)
+    words, rows = pairs // count - (logit_map.shard.start if logit_map.shard else 0), pairs % count
+    edges = [*range(0, logit_map.rows, size), logit_map.rows]
+    cuts = np.searchsorted(words, edges).tolist()
+    blocks = [_Block(slice(*a), slice(*b)) for a, b in zip(pairwise(edges), pairwise(cuts), strict=True)]
+    cells = rows * np.minimum(size, logit_map.rows - words // size * size) + words % size
+    picks = Picks(*to_device(np.stack([rows, cells]), hidden.device))
+    states = hidden.index_select(0, to_device(distinct, hidden.device))
     keep = KEPT if torch.is_grad_enabled() and logit_map.softcap is None else 0
-    log_probs, entropy, squares = _Head.apply(states, weight, bias, index, targets, chunks, logit_map, outputs, keep)
-    return {"log_probs": log_probs, "entropy": entropy[index], "sum_pi_squared": squares[index]}
+    log_probs, entropy, squares = _Head.apply(states, weight, bias, picks, blocks, softmax(logit_map), outputs, keep)
+    pair, state = to_device(np.stack([pair_of, state_of]), hidden.device)
+    return {"log_probs": log_probs[pair], "entropy": entropy[state], "sum_pi_squared": squares[state]}
+
+
+def block_width(states: int, device_type: str) -> int:
+    """How many words of the vocabulary get their logits at once. On CPU, those stay in the cache."""
+    width = (CPU_CHUNK // 8 if device_type == "cpu" else ACCELERATOR_CHUNK) // max(1, states)
+    # Aligned for the matrix units, but not so far that all rows would fall on the same lines of the cache.
+    return width // 128 * 128 - 64 if width >= 256 else max(1, width)
+
+
+class _Block(NamedTuple):
+    words: slice
+    targets: slice  # Those that lie among them.
 
 
 class Readout(NamedTuple):
@@ -95,7 +158,7 @@ def exact_kl(policy: Readout, other: Readout) -> torch.Tensor:
     """KL(policy || other) at each token, over the whole vocabulary."""
 
     def chunk(mine: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-        log_p, log_q = _log_softmax(mine, *policy[1:])[0], _log_softmax(theirs, *other[1:])[0]
+        log_p, log_q = _log_softmax(mine, *policy[1:]), _log_softmax(theirs, *other[1:])
         part = (log_p.exp() * (log_p - log_q)).sum(-1)
         return sum_parts(part, policy.logit_map.shard.group) if policy.logit_map.shard else part
 
@@ -133,82 +196,97 @@ def _chunk_rows(states: torch.Tensor, logit_map: LogitMap) -> int:
     return max(1, (CPU_CHUNK if states.device.type == "cpu" else ACCELERATOR_CHUNK) // logit_map.width)
 
 
-def _log_softmax(
-    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, m: LogitMap
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """A chunk's log-probs, and under a soft cap the tanh, which the derivative needs."""
-    logits = F.linear(states, weight[: m.rows], None if bias is None else bias[: m.rows]).float()
+def _products(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, words: slice) -> torch.Tensor:
+    return F.linear(states, weight[words], None if bias is None else bias[words])
+
+
+def _logits(products: torch.Tensor, m: LogitMap) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Under a soft cap also the tanh, which the derivative needs."""
+    logits = products.float()
     if m.softcap is not None:
         tanh = logits.mul_(m.scale / m.softcap).tanh_()
-        return _normalise(tanh * (m.softcap / m.temperature), m.shard), tanh
-    if m.scale != m.temperature:
-        logits.mul_(m.scale / m.temperature)
-    return _normalise(logits, m.shard), None
+        return tanh * (m.softcap / m.temperature), tanh
+    return logits if m.scale == m.temperature else logits.mul_(m.scale / m.temperature), None
+
+
+def _log_softmax(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, m: LogitMap) -> torch.Tensor:
+    return _normalise(_logits(_products(states, weight, bias, slice(m.rows)), m)[0], m.shard)
 
 
 class _Head(torch.autograd.Function):
+    """A softmax of two levels: within each block of the vocabulary, and over the blocks, those of other ranks included.
+
+    So each product has all states, reads its part of the weight once, and gives that part's whole gradient.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
         states: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        rows: torch.Tensor,
-        targets: torch.Tensor,
-        chunks: list[tuple[slice, Any]],
-        logit_map: LogitMap,
+        picks: Picks,
+        blocks: list[_Block],
+        softmax: Softmax,
         outputs: Collection[str],
         keep: int,
     ) -> tuple[torch.Tensor, ...]:
-        picked = states.new_zeros(len(targets), dtype=torch.float32)
-        entropy, squares = (states.new_zeros(len(states), dtype=torch.float32) for _ in range(2))
+        rows, cells, _ = picks
+        picked, shard = states.new_zeros(len(rows), dtype=torch.float32), softmax.logit_map.shard
+        masses, entropies, squares = states.new_zeros(3, max(1, len(blocks)), len(states), dtype=torch.float32)
+        masses.fill_(-1e30)  # For a rank whose rows are all padding.
         ctx.kept = {}
-        for own, theirs in chunks:
-            log_p, _ = _log_softmax(states[own], weight, bias, logit_map)
-            picked[theirs] = log_p[rows[theirs] - own.start, targets[theirs]]
-            if "entropy" in outputs:
-                entropy[own] = -log_p.exp().mul_(log_p).sum(-1)
-            if "sum_pi_squared" in outputs:
-                squares[own] = log_p.exp().square_().sum(-1)
-            if (keep := keep - len(log_p) * logit_map.width) >= 0:
-                ctx.kept[own.start] = log_p
-        if logit_map.shard:
-            for part in (picked, entropy, squares):
-                dist.all_reduce(part, group=logit_map.shard.group)
-        ctx.save_for_backward(states, weight, bias, rows, targets, entropy)
-        ctx.chunks, ctx.logit_map = chunks, logit_map
+        for i, (words, own) in enumerate(blocks):
+            ctx.kept[i], masses[i], picked[own], entropies[i], squares[i] = softmax.summarise(
+                _products(states, weight, bias, words), Picks(rows[own], cells[own]), outputs
+            )
+            if len(states) * words.stop > keep:
+                del ctx.kept[i]
+        log_shares = _normalise(masses.T, shard).T
+        for log_share, (_, own) in zip(log_shares, blocks, strict=False):
+            picked[own] += log_share[rows[own]]
+        shares = log_shares.exp()
+        entropy, square = (shares * (entropies - log_shares)).sum(0), (shares.square() * squares).sum(0)
+        if shard:
+            for part in (picked, entropy, square):
+                dist.all_reduce(part, group=shard.group)
+        ctx.save_for_backward(states, weight, bias, rows, cells, entropy, masses, log_shares)
+        ctx.blocks, ctx.softmax = blocks, softmax
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(squares)
-        return picked, entropy, squares
+        ctx.mark_non_differentiable(square)
+        return picked, entropy, square
 
     @staticmethod
     def backward(ctx: Any, d_picked: torch.Tensor | None, d_entropy: torch.Tensor | None, _: Any) -> tuple[Any, ...]:
-        states, weight, bias, rows, targets, entropy = ctx.saved_tensors
-        m: LogitMap = ctx.logit_map
-        slope = m.scale / m.temperature
-        d_picked = entropy.new_zeros(len(targets)) if d_picked is None else d_picked * slope
-        d_total = torch.zeros_like(entropy).index_add_(0, rows, d_picked)
-        d_states = torch.empty_like(states)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for own, theirs in ctx.chunks:
-            log_p, tanh = ctx.kept.pop(own.start, None), None
-            if log_p is None:
-                log_p, tanh = _log_softmax(states[own], weight, bias, m)
-            # d log p[y] = onehot(y) - p, and d entropy = -p (log p + entropy).
-            factor = -d_total[own, None]
-            if d_entropy is not None:
-                factor = (log_p + entropy[own, None]).mul_(-slope * d_entropy[own, None]).add_(factor)
-            d_logits = log_p.exp_().mul_(factor)
-            d_logits.index_put_((rows[theirs] - own.start, targets[theirs]), d_picked[theirs], accumulate=True)
-            if tanh is not None:
-                d_logits.mul_(1 - tanh.square_())
+        states, weight, bias, rows, cells, entropy, masses, log_shares = ctx.saved_tensors
+        softmax: Softmax = ctx.softmax
+        # d log p[y] = onehot(y) - p, and d entropy = -p (log p + entropy).
+        d_picked = entropy.new_zeros(len(rows)) if d_picked is None else d_picked * softmax.slope
+        shares, pulls = log_shares.exp(), None
+        factors = shares * -torch.zeros_like(entropy).index_add_(0, rows, d_picked)
+        if d_entropy is not None:
+            pulls = shares * (-softmax.slope * d_entropy)
+            factors += pulls * (log_shares + entropy)
+        d_states = torch.zeros_like(states, dtype=torch.float32)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for i, (words, own) in enumerate(ctx.blocks):
+            gradient = softmax.differentiate(
+                ctx.kept.pop(i) if i in ctx.kept else softmax.prepare(_products(states, weight, bias, words)),
+                masses[i],
+                factors[i],
+                None if pulls is None else pulls[i],
+                Picks(rows[own], cells[own], d_picked[own]),
+            )
             if d_bias is not None:
-                d_bias[: m.rows] += d_logits.sum(0)
-            d_logits = d_logits.to(weight.dtype)
-            d_states[own] = d_logits @ weight[: m.rows]
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight[: m.rows].addmm_(d_logits.T, states[own])
-            elif d_weight is not None:
-                d_weight[: m.rows] += d_logits.T @ states[own]
-        return d_states, d_weight, d_bias, *[None] * 6
+                d_bias[words] = gradient.sum(0)
+            if weight.dtype == torch.float32:
+                d_states.addmm_(gradient, weight[words])
+            else:
+                d_states += (gradient := gradient.to(weight.dtype)) @ weight[words]
+            if d_weight is not None:
+                torch.mm(gradient.T, states, out=d_weight[words])
+            del gradient
+        if d_weight is not None:
+            d_weight[softmax.logit_map.rows :] = 0
+        return d_states.to(states.dtype), d_weight, d_bias, *[None] * 5

@@ -111,6 +111,11 @@ def pack_rows(rows: Sequence[Row], share: bool) -> Stream:
     return replace(stream, tokens=stream.tokens & 0xFFFFFFFF)
 
 
+def stream_length(rows: Sequence[Row], share: bool) -> int:
+    sequences = [row.keys if share else row.inputs for row in rows]
+    return sum(map(len, sequences)) - sum(_tree_order(sequences, share)[1])
+
+
 def _tree_order(sequences: Sequence[np.ndarray], share: bool) -> tuple[list[int], list[int]]:
     """Sorted, a sequence shares its longest prefix with the one before it. Returns that order and those lengths."""
     if not share:

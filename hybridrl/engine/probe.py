@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
 
 from hybridrl.config.model import ModelConfig
-from hybridrl.engine import attention, kernels
+from hybridrl.engine import attention, kernels, layers
+from hybridrl.engine.logprobs import Softmax
 from hybridrl.engine.packing import Row
 from hybridrl.engine.routing import Choice
 from hybridrl.engine.token_model import TokenModel
@@ -41,6 +44,10 @@ def choose_route(
             switch_off()
         return reason
 
+    def attempt_patch(patch: Callable[[Any], Callable[[], None]]) -> str | None:
+        undo: list[Callable[[], None]] = []
+        return attempt(lambda: undo.append(patch(module.model)), lambda: undo and undo[0]())
+
     def replayed(experts: torch.Tensor) -> Choice:
         with module.routers.recording() as choice:
             run([replace(rows[0], routes=experts.numpy())])
@@ -55,6 +62,11 @@ def choose_route(
         reasons["use_fused_kernels"] = attempt(
             lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
         )
+    if module.chunked_head and device.type == "cuda" and dtype != torch.float32 and module.logit_map.softcap is None:
+        reasons["triton"] = attempt(
+            lambda: setattr(module, "softmax", import_module("hybridrl.engine.triton_softmax").TritonSoftmax),
+            lambda: setattr(module, "softmax", Softmax),
+        )
     if packed:
         reasons["use_remove_padding"] = attention.obstacle(module.model) or attempt(
             lambda: module.set_attention(packed=True), lambda: module.set_attention(packed=False)
@@ -63,23 +75,22 @@ def choose_route(
         reasons["attn_implementation"] = kernels.obstacle(flash, device, dtype) or attempt(
             lambda: module.set_attention(module.packed, flash), lambda: module.set_attention(module.packed)
         )
+    if config.use_tuned_layers and module.packed and layers.is_tunable(module.model.config):
+        reasons["use_tuned_layers"] = attempt_patch(layers.tune_layers)
     if config.use_liger:
-        undo: list[Callable[[], None]] = []
-        reasons["use_liger"] = kernels.obstacle(kernels.LIGER, device, dtype) or attempt(
-            lambda: undo.append(kernels.apply_liger(module.model)), lambda: undo and undo[0]()
-        )
+        reasons["use_liger"] = kernels.obstacle(kernels.LIGER, device, dtype) or attempt_patch(kernels.apply_liger)
     if not module.routers.obstacle:
         module.routers.probe(replayed, len(rows[0].inputs))
         module.routers.replay(None)
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-def probe_rows(vocab_size: int) -> list[Row]:
+def probe_rows(vocab_size: int, response: int = 8) -> list[Row]:
     """Two prompts with two responses each: enough to show a leak between siblings, or a wrong position."""
     random = np.random.default_rng(0)
     prompts = [random.integers(vocab_size, size=length) for length in (7, 4)]
     return [
-        Row(np.concatenate([prompt, random.integers(vocab_size, size=8)]), len(prompt), np.arange(8))
+        Row(np.concatenate([prompt, random.integers(vocab_size, size=response)]), len(prompt), np.arange(response))
         for prompt in prompts
         for _ in range(2)
     ]

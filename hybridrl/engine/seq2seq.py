@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from hybridrl.engine.device import to_device
 from hybridrl.engine.packing import Row
 
 
@@ -30,7 +31,7 @@ def _padded(model: Any, sequences: Sequence[np.ndarray]) -> tuple[torch.Tensor, 
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate(sequences)
-    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device).long()
+    return to_device(ids, device), to_device(mask, device).long()
 
 
 def model_inputs(model: Any, prompts: Sequence[np.ndarray], written: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def model_inputs(model: Any, prompts: Sequence[np.ndarray], written: Sequence[np
     numbers = {key: number for number, key in enumerate(distinct)}
     ids, mask = _padded(model, list(distinct.values()))
     states = model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-    rows = torch.tensor([numbers[prompt.tobytes()] for prompt in prompts], device=ids.device)
+    rows = to_device(np.array([numbers[prompt.tobytes()] for prompt in prompts]), ids.device)
     start = [model.config.decoder_start_token_id]
     return {
         "encoder_outputs": BaseModelOutput(last_hidden_state=states.index_select(0, rows)),

@@ -12,8 +12,9 @@ from torch.distributed import ProcessGroup
 from hybridrl.data.processor import Processor
 from hybridrl.engine import attention, seq2seq
 from hybridrl.engine.base import ROUTING, Head
+from hybridrl.engine.device import to_device
 from hybridrl.engine.kernels import FlashTreeAttention
-from hybridrl.engine.logprobs import LogitMap, Readout, exact_kl, token_log_probs
+from hybridrl.engine.logprobs import LogitMap, Readout, Softmax, exact_kl, token_log_probs
 from hybridrl.engine.packing import Row, pack_rows
 from hybridrl.engine.routing import FREE, Routers
 from hybridrl.engine.ulysses import Stretch
@@ -45,6 +46,7 @@ class TokenModel(nn.Module):
         self.share_prefixes = share_prefixes
         self.packed = self.chunked_head = False
         self.flash: str | None = None
+        self.softmax = Softmax
         self.routers = Routers(model)
         self.vision = Vision(model, processor) if processor else None
         self.is_seq2seq = head != "score" and seq2seq.is_seq2seq(model.config)
@@ -105,7 +107,7 @@ class TokenModel(nn.Module):
         return results
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.model.get_input_embeddings().weight.device)
+        return to_device(array, self.model.get_input_embeddings().weight.device)
 
     def _lay_out(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
         if self.is_seq2seq:
@@ -174,12 +176,9 @@ class TokenModel(nn.Module):
             p, picked = log_p.exp(), log_p.gather(1, self._tensor(targets)[:, None])[:, 0]
             return {"log_probs": picked, "entropy": -(p * log_p).sum(-1), "sum_pi_squared": p.detach().square().sum(-1)}
         hidden, layer = self._hidden(inputs), self.model.get_output_embeddings()
-        order = np.argsort(sources, kind="stable")
-        in_order = token_log_probs(
-            hidden, layer.weight, layer.bias, sources[order], self._tensor(targets[order]), self.logit_map, outputs
+        flat = token_log_probs(
+            hidden, layer.weight, layer.bias, sources, targets, self.logit_map, outputs, self.softmax
         )
-        back = self._tensor(np.argsort(order))
-        flat = {name: values[back] for name, values in in_order.items()}
         return flat if other is None else flat | {"kl": exact_kl(self._readout(hidden, sources), other)}
 
     def _values(self, inputs: dict[str, Any], sources: np.ndarray) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hybridrl.data.processor import Processor, takes_images
+from hybridrl.engine.device import to_device
 from hybridrl.engine.packing import Placed, Row
 from hybridrl.errors import HybridRLError
 
@@ -105,7 +106,7 @@ class Vision:
         return self.model.get_input_embeddings().weight.device
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self._device)
 
 
 def with_images(vision: Vision | None, rows: Sequence[Row], images: Sequence[Sequence[bytes]]) -> list[Row]:

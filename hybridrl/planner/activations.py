@@ -47,10 +47,10 @@ class Activations:
         return norms + self._attention() + mlp + self._experts(layer)
 
     def backward(self, layer: Layer) -> float:
-        """What its backward pass adds to that: two gradients in its widest MLP, and the hidden state's."""
+        """What its backward pass adds to that: two gradients in its widest MLP or attention, and the state's."""
         if layer.expert_mlp:
             return 2 * max(self._routed(self.role.architecture.hidden), self._routed(layer.expert_mlp)) + self.state
-        return 2 * self._inner(layer.mlp) + self.state
+        return max(2 * self._inner(layer.mlp), self._key_gradients()) + self.state
 
     def forward(self, layer: Layer) -> float:
         """What is alive at once in a layer that keeps nothing."""
@@ -72,14 +72,17 @@ class Activations:
         if not (role.model.use_fused_kernels or role.on_megatron):
             # Logits at every position; at the scored ones log-probs, probabilities and their product, or gradients.
             return states + vocab * (self._tokens * role.width + (3 + training) * scored * FLOAT)
-        rows = max(1, (logprobs.CPU_CHUNK if role.device == "cpu" else logprobs.ACCELERATOR_CHUNK) // int(vocab))
-        chunk, logits = min(scored, rows) * vocab, scored * vocab
-        kept = logprobs.KEPT // chunk * chunk if training else 0
-        # A chunk's logits and log-probs are made while those of the chunk before are still held.
-        return states + FLOAT * (logits + chunk if logits <= kept else min(kept + 3 * chunk, logits + chunk))
+        block, logits = scored * min(vocab, logprobs.block_width(int(scored), role.device)), scored * vocab
+        kept = min(logits, logprobs.KEPT // max(1, block) * block) if training else 0
+        if role.device == "cuda" and role.width < FLOAT and not (role.on_megatron or model.softcap):
+            return states + role.width * min(logits, kept + block)  # Triton's kernels work in place.
+        # A block's logits and its log-probs, which may be among those that are kept.
+        return states + FLOAT * (kept + (1 if kept == logits else 2) * block)
 
     def _norm(self) -> int:
         """Bytes that a norm keeps for each value: its input in float32, and if its weight learns, the scaled one."""
+        if self.role.has_tuned_layers:  # The input as it is.
+            return self.role.width
         return FLOAT + (0 if self.role.architecture.adapters else self.role.width)
 
     def _inner(self, units: int) -> float:
@@ -98,15 +101,21 @@ class Activations:
             return router + role.expert_tensor * self._routed(model.hidden) + 6 * self._routed(layer.expert_mlp)
         return router + 2 * self._routed(model.hidden) + 4 * self._routed(layer.expert_mlp)
 
+    def _key_gradients(self) -> float:
+        """A GPU's kernels give every query head its own gradient of each copy of a key and a value."""
+        role, model = self.role, self.role.architecture
+        each = model.heads / (role.tensor * role.context) * (model.key_size + model.value_size) * role.width
+        return 0 if role.device == "cpu" or self.stream.pairs else self.stream.keys * each
+
     def _attention(self, scores: bool = True) -> float:
         """Queries, the copies of keys and values, and the result before and after the tiles are joined."""
         role, model, stream = self.role, self.role.architecture, self.stream
         ranks = role.tensor * role.context
         heads, kv_heads = model.heads / ranks, min(model.heads, max(1, model.kv_heads / ranks))
         both = model.key_size + model.value_size
-        joined = stream.tokens * heads * model.value_size * role.width
+        joined = stream.tokens * heads * model.value_size * role.width if stream.pairs else 0
         # No fused kernel has a soft cap, and the CPU's takes no values of another size than the keys.
-        if model.softcap or (role.device == "cpu" and model.key_size != model.value_size):
+        if stream.pairs and (model.softcap or (role.device == "cpu" and model.key_size != model.value_size)):
             weights = scores * stream.pairs * heads * (3 if model.softcap else 1)
             return joined + FLOAT * (weights + heads * (stream.tokens * model.key_size + stream.keys * both))
         return joined + role.width * both * (stream.tokens * heads + stream.keys * kv_heads)

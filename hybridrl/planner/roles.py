@@ -13,6 +13,7 @@ from hybridrl.config.model import FSDPConfig, ModelConfig, PlacementConfig, Upda
 from hybridrl.config.plan import MicroLimit, data_ranks, inference_limit, trained_roles, update_limit
 from hybridrl.engine.base import Head
 from hybridrl.engine.device import detect_device, resolve_dtype
+from hybridrl.engine.layers import is_tunable
 from hybridrl.engine.layout import shard_count
 from hybridrl.planner.architecture import Architecture
 from hybridrl.workers.ref_policy import reference_is_actor, reference_model
@@ -106,7 +107,13 @@ class Role:
         return self.model.share_prefixes and self.model.use_remove_padding and not self.on_transformer_engine
 
     @property
+    def has_tuned_layers(self) -> bool:
+        wanted = self.model.use_tuned_layers and self.model.use_remove_padding and not self.on_megatron
+        return wanted and is_tunable(self.architecture.config)
+
+    @property
     def recomputes(self) -> bool:
+        """Unset, the FSDP2 engine recomputes fewer layers if memory is left over, so all is what must fit."""
         overrides = self.megatron.override_transformer_config
         if self.on_megatron and "recompute_granularity" in overrides:
             return overrides["recompute_granularity"] == "full"

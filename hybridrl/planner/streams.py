@@ -7,7 +7,9 @@ import numpy as np
 
 from hybridrl.config import Config
 from hybridrl.config.plan import MicroLimit
+from hybridrl.engine.attention import tile_size
 from hybridrl.engine.kernels import is_flash
+from hybridrl.engine.sequences import has_few_copies
 from hybridrl.planner.roles import Role
 
 
@@ -16,8 +18,8 @@ class Stream(NamedTuple):
 
     tokens: int
     scored: int  # Those that need an output.
-    keys: int  # Attention copies a token's key and value for each tile that sees it.
-    pairs: int  # The cells of attention's masks.
+    keys: int  # Attention copies a token's key and value for each tile or sequence that sees it.
+    pairs: int  # The cells of attention's masks; 0 if it needs none.
     micro_batches: int  # In the whole pass.
 
 
@@ -41,12 +43,16 @@ def largest_stream(config: Config, role: Role, prompts: int, limit: MicroLimit, 
         return Stream(tokens, scored, tokens, tokens * length(1), count)
     if role.on_transformer_engine:
         return Stream(tokens, scored, tokens, 0, count)
-    if role.device == "cuda" and not role.on_megatron and is_flash(role.model.attention):
+    model = role.architecture
+    if role.device == "cpu" and role.width == 4 and not model.softcap:  # Our own kernel.
+        return Stream(tokens, scored, tokens, 0, count)
+    package = role.device == "cuda" and not role.on_megatron and is_flash(role.model.attention)
+    if package or (role.device == "cuda" and role.width == 2 and not model.softcap and has_few_copies(positions)):
         starts = np.flatnonzero(np.diff(positions) != 1) + 1
         return Stream(tokens, scored, tokens + int(positions[starts].sum()), 0, count)
     keys = pairs = start = 0
     while start < tokens:  # As `TreeAttention` cuts its tiles.
         ancestors = int(positions[start])
-        own = min(tokens - start, max(96 if role.device == "cpu" else 512, ancestors // 4))
+        own = min(tokens - start, tile_size(ancestors, role.device))
         keys, pairs, start = keys + ancestors + own, pairs + own * (ancestors + own), start + own
     return Stream(tokens, scored, keys, pairs, count)

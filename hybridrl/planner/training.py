@@ -150,7 +150,7 @@ class ModelMemory:
         role, model, width = self.role, self._model, self.role.width
         table = 0 if model.adapters else model.vocab * model.hidden / role.tensor
         output = table * (stage.last and role.head == "tokens")
-        head = output * (FLOAT + (width if width < FLOAT else 0))  # It is summed in float32.
+        head = output * width
         if role.on_megatron:
             return head, width * max(x.split for x in stage.layers) / role.tensor, width * table * (stage.number == 0)
         tied = model.output == 0

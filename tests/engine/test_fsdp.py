@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from hybridrl import DataProto
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
-from hybridrl.engine import MicroBatching, logprobs
+from hybridrl.engine import MicroBatching, fsdp, logprobs
 from hybridrl.engine.fsdp import FSDPEngine
 from hybridrl.single_controller import Dispatch, Worker, WorkerGroup, register
 from tests.oracle import plain_outputs, random_batch, relative_error
@@ -94,9 +94,34 @@ def test_each_switch_keeps_the_gradient(inline_pool, tiny, options):
     assert relative_error(actual, expected("gemma2", batch)[0]) < 1e-4
 
 
+@pytest.mark.parametrize("tuned", [True, False])
+def test_tuned_layers_keep_the_gradient(inline_pool, tiny, tuned):
+    batch, group = random_batch(width=60), WorkerGroup(inline_pool, Bare, tiny("qwen3"), use_tuned_layers=tuned)
+    assert group.run(lambda e: "forward" in vars(e.model.model.layers[0].self_attn.q_norm)) == [tuned]
+    assert relative_error(group.gradient(batch)[0][0], expected("qwen3", batch)[0]) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_only_the_layers_without_room_are_recomputed(inline_pool, tiny, monkeypatch, dtype):
+    free = [0]
+    monkeypatch.setattr(fsdp, "free_memory", lambda device: free[0])
+    monkeypatch.setattr(logprobs, "KEPT", 0)
+    monkeypatch.setattr(logprobs, "ACCELERATOR_CHUNK", 0)
+    batch, group = random_batch(), WorkerGroup(inline_pool, Bare, tiny("llama"), compute_dtype=dtype)
+    calls, gradients = [], {}
+    for number, layer in enumerate(group.run(lambda e: e.model.model.layers)[0]):
+        layer.mlp.register_forward_pre_hook(lambda *_, number=number: calls.append(number))
+    for free[0] in (int(2e5 * 1.25**i) for i in range(14)):
+        calls.clear()
+        gradient = group.gradient(batch)[0][0]
+        gradients[tuple(calls[2:])] = gradient
+    assert list(gradients) == [(1, 0), (0,), ()]
+    assert all(relative_error(each, gradient) == 0 for each in gradients.values())
+
+
 def test_chunked_and_recomputed_logits_over_a_padded_vocabulary(inline_pool, tiny, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_CHUNK", 3 * VOCAB)
-    monkeypatch.setattr(logprobs, "KEPT", 7 * VOCAB)
+    monkeypatch.setattr(logprobs, "CPU_CHUNK", 100 * VOCAB)
+    monkeypatch.setattr(logprobs, "KEPT", 20 * VOCAB)
     batch = random_batch()
     [(actual, *_)] = WorkerGroup(inline_pool, Bare, tiny("llama", vocab_size=320)).gradient(batch)
     assert relative_error(actual, expected("llama", batch, vocab_size=320)[0]) < 1e-4

@@ -1,13 +1,15 @@
 """What the engine does around FlashAttention and Liger. Stand-ins take the place of their device kernels."""
 
+import inspect
 import sys
 from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from transformers.models.llama import modeling_llama
 
-from hybridrl.engine import kernels
+from hybridrl.engine import attention, cpu_attention, kernels
 from hybridrl.errors import ConfigError
 from tests.engine.ranks import build, step
 from tests.oracle import random_batch, relative_error
@@ -49,6 +51,22 @@ def test_flash_attention_gets_the_tree_as_sequences(alone, tiny, install, family
     calls.clear()
     assert relative_error(step(engine, BATCH)[0], step(alone(build, tiny(family)), BATCH)[0]) < 1e-4
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+def test_pytorchs_variable_length_attention_gets_the_tree_as_sequences(alone, tiny, monkeypatch, family):
+    expected, calls = step(alone(build, tiny(family)), BATCH)[0], []
+
+    def kernel(*tensors, scale, window_size, enable_gqa):
+        calls.append(inspect.signature(varlen_attn).bind(*tensors, scale=scale, window_size=window_size, enable_gqa=1))
+        return varlen(*tensors, scale, window_size[1] == 0, window_size, 0.0)
+
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
+    monkeypatch.setattr(cpu_attention, "library", lambda: None)
+    engine = alone(build, tiny(family))
+    calls.clear()
+    assert relative_error(step(engine, BATCH)[0], expected) < 1e-4 and len(calls) == 2
 
 
 def test_a_flash_attention_that_is_wrong_is_left_out(alone, tiny, install, caplog):

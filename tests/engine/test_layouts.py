@@ -2,16 +2,19 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hybridrl.config.model import FSDPConfig
-from hybridrl.engine import MicroBatching, export
+from hybridrl.engine import MicroBatching, export, logprobs
 from hybridrl.engine.hf_model import distinct_weights
 from hybridrl.engine.layout import check_fsdp
+from hybridrl.engine.logprobs import LogitMap, VocabShard, token_log_probs
 from hybridrl.errors import ConfigError
 from hybridrl.single_controller import RayResourcePool, WorkerGroup
 from tests.engine.moe_oracle import chosen_experts, random_routes, routed_outputs, with_routes
@@ -76,6 +79,27 @@ def test_a_layout_gives_the_plain_gradient(four, tiny, family, layout):
     assert places == tuple((rank // size, rank % size == 0) for rank in range(4))
     torch.testing.assert_close(torch.cat(log_probs[::size]), plain_outputs(model, BATCH)[0], atol=1e-4, rtol=1e-4)
     assert sum(held) == model.num_parameters() * 4 // layout.get("fsdp_size", 4)
+
+
+def test_a_vocabulary_split_over_ranks_gives_the_same(four):
+    """The second rank has a few words and some padding, and the others only padding."""
+
+    def run():
+        generator = torch.Generator().manual_seed(0)
+        hidden, weight = (torch.randn(shape, generator=generator, requires_grad=True) for shape in ((5, 3), (40, 3)))
+        sources, targets, start = np.array([0, 0, 4, 2, 0]), np.array([3, 16, 9, 10, 3]), 10 * dist.get_rank()
+        names, results = ("log_probs", "entropy", "sum_pi_squared"), []
+        for own, shard in ((weight[start : start + 10], VocabShard(dist.group.WORLD, start, 10)), (weight, None)):
+            with patch.object(logprobs, "block_width", return_value=4):
+                outputs = token_log_probs(hidden, own, None, sources, targets, LogitMap(17, shard=shard), names)
+            gradients = torch.autograd.grad((outputs["log_probs"].exp() + outputs["entropy"]).sum(), (hidden, weight))
+            for gradient in gradients if shard else ():
+                dist.all_reduce(gradient)
+            results.append([x.detach() for x in (*outputs.values(), *gradients)])
+        return results
+
+    for split, whole in four(run):
+        torch.testing.assert_close(split, whole)
 
 
 def test_inference_between_two_passes_keeps_the_gradient(four, tiny):
@@ -153,6 +177,7 @@ def test_experts_are_sharded_recorded_and_replayed(four, moe, family, layout):
 
 OWN_CODE = """
 import torch
+import torch.distributed as dist
 from transformers import LlamaForCausalLM
 
 

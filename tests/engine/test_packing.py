@@ -1,12 +1,15 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridrl.engine import MicroBatching
+from hybridrl.engine import MicroBatching, cpu_attention
 from hybridrl.engine.attention import LayerSpec, TreeAttention
 from hybridrl.engine.packing import Row, pack, plan_micro_batches, read_rows
+from hybridrl.engine.sequences import Copies, has_few_copies
 from tests.oracle import random_batch
 
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8), min_size=1, max_size=10)
@@ -40,21 +43,55 @@ def test_a_group_that_fits_a_micro_batch_is_not_cut():
     assert [{i % 3 for i in part} for part in plan] == [{0}, {1}, {2}]
 
 
+def check_attention(sequences, in_c, window=None, group=2, sizes=(8, 6)):
+    stream = pack([np.array(s) for s in sequences])
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2 * group, sizes[0]), (2, sizes[0]), (2, sizes[1]), (2 * group, sizes[1])]
+    q, k, v, pull = (torch.randn(len(stream.tokens), *s, generator=generator, requires_grad=True) for s in shapes)
+    assert cpu_attention.serves(q, k, v), "the tests need a C compiler"
+    with patch.object(cpu_attention, "serves", return_value=in_c):
+        out = TreeAttention(stream)(q, k, v, LayerSpec(0, 0.3, window))
+    expected = torch.zeros_like(out)
+    for path in stream.paths:
+        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        scores = torch.einsum("qhd,khd->hqk", q[path], k[path].repeat_interleave(group, 1)) * 0.3
+        scores[:, (distance < 0) | (distance >= (window or 10**6))] = -torch.inf
+        expected[path] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[path].repeat_interleave(group, 1))
+    ours, theirs = ((x, *torch.autograd.grad(x, (q, k, v), pull)) for x in (out, expected))
+    torch.testing.assert_close(ours, theirs, atol=2e-5 * group, rtol=1e-4)
+
+
+@pytest.mark.parametrize("in_c", [False, True])
 @pytest.mark.parametrize("window", [None, 7, 150])
-def test_tiled_attention_equals_each_sequence_alone(window):
+def test_attention_over_a_tree_equals_each_sequence_alone(in_c, window):
     random = np.random.default_rng(0)
     prompt = random.integers(50, size=230)
     sequences = [np.concatenate([prompt[:cut], random.integers(50, size=120)]) for cut in (230, 230, 100, 0)]
-    stream = pack(sequences)
-    q, k, v = torch.randn(3, len(stream.tokens), 4, 8, generator=torch.Generator().manual_seed(0))
-    out = TreeAttention(stream)(q, k[:, :2], v[:, :2], LayerSpec(0, 0.3, window))
-    for path in stream.paths:
-        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
-        scores = torch.einsum("qhd,khd->hqk", q[path], k[path][:, [0, 0, 1, 1]]) * 0.3
-        scores[:, (distance < 0) | (distance >= (window or 10**6))] = -torch.inf
-        torch.testing.assert_close(
-            out[path], torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[path][:, [0, 0, 1, 1]])
-        )
+    check_attention(sequences, in_c, window)
+
+
+@given(sequence_lists, st.sampled_from([None, 1, 3]), st.sampled_from([1, 7, 50]), st.tuples(*[st.integers(1, 40)] * 2))
+def test_the_c_kernel_serves_any_tree_and_any_heads(sequences, window, group, sizes):
+    check_attention(sequences, True, window, group, sizes)
+
+
+def test_without_a_compiler_attention_says_so_and_goes_on(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(cpu_attention, "library", cpu_attention.library.__wrapped__)
+    x = torch.ones(3, 1, 4)
+    torch.testing.assert_close(TreeAttention(pack([np.arange(3)]))(x, x, x, LayerSpec(0, 1.0)), x)
+    assert "no-such-compiler" in caplog.text
+
+
+def test_a_gpu_copies_a_bounded_number_of_keys():
+    trees = (np.r_[:1000, np.tile(np.arange(1000, 1050), responses)] for responses in (8, 64))
+    assert list(map(has_few_copies, trees)) == [True, False]
+
+
+def test_the_gradients_of_many_copies_are_summed_without_loss():
+    x = torch.ones(1, 4, 4, dtype=torch.bfloat16, requires_grad=True)
+    Copies.apply(x, torch.zeros(1024, dtype=torch.int64)).sum().backward()
+    assert (x.grad == 1024).all()
 
 
 def test_a_hole_in_the_attention_mask_is_refused():

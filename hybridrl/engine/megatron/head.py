@@ -31,7 +31,7 @@ class OutputHead:
         sources, targets, slots = micro.scored(width)
         hidden, weight = self._whole(hidden), self.chunk.head_weight
         if self.kind == "tokens":
-            flat = token_log_probs(hidden, weight, None, sources, micro.tensor(targets), self.logit_map, outputs)
+            flat = token_log_probs(hidden, weight, None, sources, targets, self.logit_map, outputs)
             if other is not None:
                 flat["kl"] = exact_kl(Readout(hidden[micro.tensor(sources)], weight, None, self.logit_map), other)
         else:

@@ -8,6 +8,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from hybridrl.engine.attention import TreeAttention
+from hybridrl.engine.device import to_device
 from hybridrl.engine.megatron.layout import Layout
 from hybridrl.engine.packing import Row, pack
 
@@ -59,18 +60,18 @@ class MicroBatch:
         )
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return to_device(array, self.device)
 
     def scored(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For the scored tokens that this rank predicts: the states that do, sorted; the tokens; their output slots."""
+        """For the scored tokens that this rank predicts: the states that do; the tokens; their output slots."""
         local = np.full(self.size, -1)
         local[self.own] = np.arange(len(self.own))
         pairs = zip(self.rows, self.paths, strict=True)
         sources = local[np.concatenate([path[row.prompt_length - 1 + row.scored] for row, path in pairs])]
         targets = np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])
         slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])
-        order = np.argsort(sources, kind="stable")[(sources < 0).sum() :]
-        return sources[order], targets[order], slots[order]
+        own = sources >= 0
+        return sources[own], targets[own], slots[own]
 
 
 def _holders(lengths: np.ndarray, ranks: int) -> np.ndarray:

@@ -1,0 +1,38 @@
+"""Kernels in C. A file is compiled for this processor on first use, and the result is cached."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_HEADER = Path(__file__).with_name("vectors.h")
+_FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+
+
+def compiled(source: Path) -> ctypes.CDLL:
+    """It may include `vectors.h`, and runs on PyTorch's own OpenMP threads. Raises OSError without a compiler."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    # Machines that share a home folder may have different processors.
+    identity = repr((command, source.read_bytes(), _HEADER.read_bytes(), sorted(torch.cpu.get_capabilities().items())))
+    name = f"{source.stem}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybridrl").absolute()
+        with suppress(OSError):  # It is not there yet, or is damaged.
+            return ctypes.CDLL(str(folder / name))
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch, kept = tempfile.TemporaryDirectory(dir=folder), folder / name
+    except (OSError, RuntimeError):  # There is no home folder to write to.
+        scratch, kept = tempfile.TemporaryDirectory(), None
+    with scratch:
+        built = Path(scratch.name, name)
+        arguments = [*command, f"-I{_HEADER.parent}", str(source), "-o", str(built), "-lm"]
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise OSError(f"{command[0]} could not compile {source.name}: {done.stderr.strip()[-300:]}")
+        return ctypes.CDLL(str(built.replace(kept) if kept else built))
