@@ -6,18 +6,23 @@ What is not installed is skipped. Run it in the environment of vLLM or SGLang to
 """
 
 import argparse
+import gc
 import importlib.util
 import json
+import statistics
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_checks import kernels, megatron, two_devices
+import transformers
+from gpu_checks import decoding, kernels, megatron, training, two_devices
+from gpu_checks.plain_grpo import PlainGRPO
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
@@ -30,6 +35,17 @@ from hybridrl.trainer import PPOTrainer
 FULL = dict(vocab_size=151936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14)
 SMALL = dict(vocab_size=512, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
+CHECKS: tuple[str, ...] = (
+    "gradients",
+    "softmax",
+    "waits",
+    "recomputation",
+    "packed_against_padded",
+    "offload_in_bfloat16",
+)
+CHECKS += ("critic_and_lora", "sleep_and_wake", "two_processes", "update_speed", "throughput", "vllm", "sglang")
+CHECKS += ("flash_and_liger", "megatron")
+Shape = tuple[int, int]  # The tokens of a prompt and of a response.
 
 
 class Skipped(Exception):
@@ -64,39 +80,43 @@ class Watching(PPOTrainer):
         return torch.accelerator.get_memory_info()[0]
 
 
-def compute_score(solution_str: str) -> float:
-    return solution_str.count("7") / max(1, len(solution_str))
-
-
 class Bench:
     def __init__(self, folder: Path, device: str, small: bool) -> None:
         self.folder, self.device, self.small, self.runs = folder, device, small, 0
-        shape, self.length = (SMALL, 8) if small else (FULL, 256)
+        self.shape, self.length = (SMALL, 8) if small else (FULL, 256)
+        (folder / "reward.py").write_text("def compute_score(solution_str):\n    return solution_str.count('7')\n")
+
+    @cached_property
+    def model(self) -> str:
         torch.manual_seed(0)
-        config = Qwen2Config(**shape, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+        config = Qwen2Config(**self.shape, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=0)
+        with torch.device(self.device):
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(self.folder / "model")
         words = Tokenizer(models.WordLevel({str(i): i for i in range(config.vocab_size)}, unk_token="1"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(folder / "tokenizer")
-        prompts = torch.randint(1, 10, (64, self.length)).tolist()
-        (folder / "rows.jsonl").write_text(
-            "".join(json.dumps({"prompt": " ".join(map(str, p))}) + "\n" for p in prompts)
-        )
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(self.folder / "tokenizer")
+        return str(self.folder / "model")
 
-    def train(self, *settings: str, prompts: int = 4, steps: int = 2) -> list[dict[str, Any]]:
+    def prompts(self, count: int, length: int) -> torch.Tensor:
+        return torch.randint(1, 500, (count, length), generator=torch.Generator().manual_seed(0))
+
+    def train(self, *settings: str, prompts: int = 4, steps: int = 2, shape: Shape | None = None) -> list[Any]:
         """Each step also compares the native rollout's log-probs and checksums with the trainer's."""
         self.runs += 1
-        run = self.folder / f"run{self.runs}"
+        run, (prompt, response) = self.folder / f"run{self.runs}", shape or (self.length, self.length // 8 + 7)
+        rows = (json.dumps({"prompt": " ".join(map(str, p))}) for p in self.prompts(prompts * steps, prompt).tolist())
+        (self.folder / "rows.jsonl").write_text("\n".join(rows))
         common = f"""
             data.train_files={self.folder}/rows.jsonl data.train_batch_size={prompts}
-            {ACTOR}.ppo_mini_batch_size={prompts}
-            data.max_response_length={self.length} algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=8
-            {MODEL}.path={self.folder}/model {MODEL}.tokenizer_path={self.folder}/tokenizer
-            custom_reward_function.path={Path(__file__).resolve()} reward.num_workers=1 trainer.launcher=inline
+            {ACTOR}.ppo_mini_batch_size={prompts} data.max_prompt_length={prompt}
+            data.max_response_length={response} algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=8
+            {MODEL}.path={self.model} {MODEL}.tokenizer_path={self.folder}/tokenizer
+            custom_reward_function.path={self.folder}/reward.py reward.num_workers=1 trainer.launcher=inline
             trainer.device={self.device} trainer.total_training_steps={steps} trainer.default_local_dir={run}
             {ACTOR}.checkpoint.save_contents=[hf_model] critic.checkpoint.save_contents=[hf_model]
         """
         Watching(load_config([*common.split(), *settings])).fit()
+        gc.collect()
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
     def same_gradient(self, common: list[str], changed: list[str], tolerance: float) -> str:
@@ -139,7 +159,7 @@ class Bench:
         return self._engine("sglang")
 
     def two_processes(self) -> str:
-        return "; ".join(two_devices.check(self.device, str(self.folder / "model"), 16 if self.small else 2048))
+        return "; ".join(two_devices.check(self.device, self.model, 16 if self.small else 2048))
 
     def _on_a_worker(self, check: Callable[[torch.device], list[str]]) -> str:
         if self.device == "cpu":
@@ -155,11 +175,43 @@ class Bench:
             raise Skipped("megatron-core is not installed")
         return self._on_a_worker(megatron.check)
 
+    def gradients(self) -> str:
+        return self._on_a_worker(training.gradients)
+
+    def softmax(self) -> str:
+        return self._on_a_worker(training.softmax)
+
+    def waits(self) -> str:
+        return self._on_a_worker(training.waits)
+
+    def recomputation(self) -> str:
+        if self.small:
+            raise Skipped("the model is too small to fill a GPU")
+        return self._on_a_worker(partial(training.recomputation, path=self.model))
+
+    def update_speed(self) -> str:
+        return self._on_a_worker(partial(training.speed, path=self.model))
+
     def throughput(self) -> str:
-        last = self.train(prompts=16, steps=3)[-1]
-        phases = ", ".join(f"{p} {last[f'timing_s/{p}']:.2f} s" for p in ("gen", "update_actor", "update_weights"))
-        rate = 128 * last["response_length/mean"] / last["timing_s/step"]
-        return f"{rate:.0f} response tokens/s ({phases}); log-prob gap {last['training/rollout_log_prob_gap']:.2g}"
+        """Whole GRPO steps, after one of warm-up, beside plain transformers."""
+        lines, prompts = [], 16
+        for shape in ((self.length, self.length), (8 * self.length, self.length // 2)):
+            every_token = f"{ROLLOUT}.ignore_eos=true", f"{ACTOR}.skip_zero_advantage=false"
+            _, *steps = self.train(*every_token, prompts=prompts, steps=4, shape=shape)
+            ours = {p: statistics.median(s[f"timing_s/{p}"] for s in steps) for p in ("step", "gen", "update_actor")}
+            generation, update = PlainGRPO(self.model, self.device).step(self.prompts(prompts, shape[0]), 8, shape[1])
+            lines.append(
+                f"{prompts} x 8 of {shape[0]} + {shape[1]} tokens: {ours['step']:.2f} s a step (generation"
+                f" {ours['gen']:.2f}, update {ours['update_actor']:.2f}), transformers {generation + update:.2f} s"
+                f" ({generation:.2f}, {update:.2f}), {(generation + update) / ours['step']:.1f} x"
+            )
+            print(lines[-1], file=sys.stderr)
+        return "; ".join(lines)
+
+    def on_cuda(self, check: Callable[[], str]) -> str:
+        if self.device != "cuda":
+            raise Skipped("it needs CUDA")
+        return check()
 
 
 def main() -> None:
@@ -171,33 +223,27 @@ def main() -> None:
     if (device := args.device or detect_device()) == "cpu" and not args.device:
         sys.exit("PyTorch finds no accelerator. To try the script itself, pass --device cpu --small.")
     report = []
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), device, args.small)
-        checks: list[Callable[[], str]] = [
-            bench.packed_against_padded,
-            bench.offload_in_bfloat16,
-            bench.critic_and_lora,
-            bench.sleep_and_wake,
-            bench.two_processes,
-            bench.throughput,
-            bench.vllm,
-            bench.sglang,
-            bench.flash_and_liger,
-            bench.megatron,
-        ]
-        if unknown := set(args.only or ()) - {check.__name__ for check in checks}:
-            sys.exit(f"There is no check named {min(unknown)}.")
-        for check in (check for check in checks if not args.only or check.__name__ in args.only):
+        checks: dict[str, Callable[[], str]] = {name: getattr(bench, name) for name in CHECKS}
+        checks |= {name: partial(bench.on_cuda, check) for name, check in decoding.CHECKS.items()}
+        if unknown := set(args.only or ()) - checks.keys():
+            sys.exit(f"There is no check named {min(unknown)}. There are: {', '.join(checks)}.")
+        for name in args.only or checks:
             start = time.monotonic()
             try:
-                outcome = f"ok      {check.__name__}: {check()}"
+                outcome = f"ok      {name}: {checks[name]()}"
             except Skipped as reason:
-                outcome = f"skipped {check.__name__}: {reason}"
+                outcome = f"skipped {name}: {reason}"
             except Exception as error:
                 traceback.print_exc()
-                outcome = f"FAILED  {check.__name__}: {error}"
+                outcome = f"FAILED  {name}: {error}"
             report.append(f"{outcome} [{time.monotonic() - start:.0f} s]")
-    print(f"\ntorch {torch.__version__} on {device}", *report, sep="\n")
+            print(report[-1], file=sys.stderr)
+            gc.collect()
+    where = torch.cuda.get_device_name() if device == "cuda" else device
+    print(f"\ntorch {torch.__version__}, transformers {transformers.__version__}, on {where}", *report, sep="\n")
     sys.exit(any(line.startswith("FAILED") for line in report))
 
 

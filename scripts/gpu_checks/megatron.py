@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 import torch
+from gpu_checks.training import MODELS, SHAPE, VOCAB
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hybridrl import DataProto
@@ -12,19 +13,7 @@ from hybridrl.config.megatron import MegatronConfig
 from hybridrl.config.model import ModelConfig, OptimConfig
 from hybridrl.engine.base import ROUTING
 
-VOCAB, PROMPT, RESPONSE = 512, 45, 32
-SHAPE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidden_layers=2, initializer_range=0.05)
-SHAPE |= dict(num_attention_heads=4, num_key_value_heads=2)
-# Every token takes every expert, or rounding would change the choice and hide all else.
-EXPERTS = dict(moe_intermediate_size=128, num_experts_per_tok=4)
-MODELS: dict[str, dict[str, Any]] = {
-    "llama": dict(tie_word_embeddings=True),
-    "qwen2": dict(use_sliding_window=True, sliding_window=24, layer_types=["sliding_attention", "full_attention"]),
-    "qwen3": dict(head_dim=128),
-    "qwen3_moe": dict(EXPERTS, num_experts=4, norm_topk_prob=True),
-    "deepseek_v3": dict(EXPERTS, n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=1)
-    | dict(num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64),
-}
+PROMPT, RESPONSE = 45, 32
 TOLERANCE = 0.08  # Several times bfloat16's precision of 0.004, for each of a few layers.
 
 
