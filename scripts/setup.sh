@@ -1,9 +1,13 @@
+# shellcheck shell=bash
 # Sourced by the other scripts: `use_venv EXTRAS` makes .venv if need be, installs into it, and activates it.
+# PYTHON names the Python to make it with, and HYBRIDRL_VENV another place for it. With HYBRIDRL_INSTALLER=none the
+# scripts install nothing, and use the environment that is active.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 find_python() {
-    local candidate
-    for candidate in ${PYTHON:-python3 python3.12 python3.11}; do
+    local candidate candidates=(python3 python3.12 python3.11)
+    [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
+    for candidate in "${candidates[@]}"; do
         if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             echo "$candidate"
             return
@@ -14,38 +18,32 @@ find_python() {
 }
 
 use_venv() {
-    local extras=${1:-} venv=$ROOT/.venv python wanted stamp
-    if [ ! -x "$venv/bin/pip" ]; then
-        python=$(find_python)
-        "$python" -m venv "$venv"
-    fi
-    wanted=$(cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt" | cksum)
-    stamp=$venv/installed-${extras:-core}
-    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
-        echo "Installing HybridRL into $venv. The first time, this takes a few minutes." >&2
-        "$venv/bin/pip" install --quiet --constraint "$ROOT/constraints.txt" --editable "$ROOT${extras:+[$extras]}"
-        echo "$wanted" >"$stamp"
-    fi
-    activate "$venv"
+    local extras=${1:-}
+    use_environment "${HYBRIDRL_VENV:-$ROOT/.venv}" "${extras:-core}" \
+        --constraint constraints.txt --editable ".${extras:+[$extras]}"
 }
 
 # vLLM and SGLang each pin a torch of their own, so each gets an environment. Further arguments go to the installer.
 use_engine_venv() {
-    local engine=$1 venv=$ROOT/.venv-$1 python wanted
-    shift
-    wanted=$( (cat "$ROOT/pyproject.toml" && echo "$@") | cksum)
-    if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
-        echo "Installing $engine and HybridRL into $venv. The first time, this downloads several GB." >&2
-        python=$(find_python)
-        [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
-        "$venv/bin/pip" install --quiet uv # It is several times faster than pip with this many packages.
-        UV_SYSTEM_CERTS=1 "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" \
-            --editable "${ROOT}[$engine,test]" "$@"
-        echo "$wanted" >"$venv/installed"
-    fi
-    activate "$venv"
+    UV_COMPILE_BYTECODE=1 use_environment "${HYBRIDRL_VENV:-$ROOT/.venv}-$1" "$1" --editable ".[$1,test-base]" "${@:2}"
 }
 
-activate() {
-    export VIRTUAL_ENV=$1 PATH=$1/bin:$PATH HF_HUB_DISABLE_TELEMETRY=${HF_HUB_DISABLE_TELEMETRY:-1}
+# Its place, a name for what is installed, and the installer's arguments, with paths from the checkout's root.
+use_environment() {
+    local venv stamp python wanted
+    export HF_HUB_DISABLE_TELEMETRY=${HF_HUB_DISABLE_TELEMETRY:-1}
+    [ "${HYBRIDRL_INSTALLER:-}" != none ] || return 0
+    [[ $1 = /* ]] && venv=$1 || venv=$PWD/$1
+    stamp=$venv/installed-$2
+    wanted=$( (cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt" && echo "$ROOT" "${@:3}") | cksum)
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing HybridRL ($2) into $venv. The first time, this can download several GB." >&2
+        if [ ! -x "$venv/bin/pip" ]; then
+            python=$(find_python)
+            "$python" -m venv "$venv"
+        fi
+        (cd "$ROOT" && "$venv/bin/python" scripts/install.py "${@:3}")
+        echo "$wanted" >"$stamp"
+    fi
+    export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Install what is needed, and run the core tests, or a suite against a real dependency. Other arguments go to pytest.
-#   scripts/test.sh [vllm|sglang|megatron|cluster|postgres|trackers] [arguments]
+# Install what is needed, and run the core tests, or one suite. Other arguments go to pytest.
+#   scripts/test.sh [SUITE] [arguments]
+# Tests marked slow are left out; `-m ""` takes them in, and `-m slow` runs them alone.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
-# The shims are written for these versions of the engines.
+pytest=(python -m pytest -q -m "not slow")
 case ${1:-} in
+# The shims are written for these versions of the engines.
 vllm) use_engine_venv vllm vllm==0.33.0 ;;
 sglang) use_engine_venv sglang sglang==1.0.1 --excludes tests/suites/sglang/excludes.txt ;;
 megatron | cluster) use_venv "test,$1" ;;
@@ -14,14 +16,23 @@ postgres)
     source scripts/postgres.sh
     ;;
 trackers) use_venv test,tensorboard,wandb,mlflow,swanlab ;;
+juicer)
+    use_venv test,juicer
+    exec "${pytest[@]}" tests/data/test_curation.py -k juicer "${@:2}"
+    ;;
+install) use_venv test ;;
+manual)
+    use_venv test,wandb
+    pytest+=(-n2 --dist loadgroup)
+    ;;
 *)
     if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
-        echo "There is no test suite named $1. There are trackers, vllm, sglang, megatron, cluster and postgres." >&2
+        echo "There is no test suite named $1. There are: vllm sglang megatron cluster postgres trackers juicer install manual." >&2
         exit 2
     fi
-    use_venv test,test-agents,sql
+    use_venv test
     # Most tests wait on one process, so two files run at once. -n0 turns that off.
-    OMP_NUM_THREADS=1 exec python -m pytest -q -n2 --dist loadfile "$@"
+    OMP_NUM_THREADS=1 exec "${pytest[@]}" -n2 --dist loadfile "$@"
     ;;
 esac
-exec python -m pytest -q "tests/suites/$1" "${@:2}"
+exec "${pytest[@]}" "tests/suites/$1" "${@:2}"
