@@ -1,55 +1,13 @@
 // The operations of plain.py for CPUs, in float32, with the vector extensions of GCC and Clang.
 // Each output is one sum in a fixed order, whatever the number of threads or the other rows.
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
-#define PANEL (2 * LANES)  // The outputs that are packed side by side.
-#define TILE 6             // The rows whose sums for a panel fill 12 of AVX2's 16 registers.
 #define BLOCK 48           // The rows that stay in the cache while the panels pass.
 #define WIDE 3             // The most vectors of queries that meet a key together.
 #define KEYS 64            // The keys between two rescalings of a softmax.
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define INLINE static inline __attribute__((always_inline))
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
-typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef vec unaligned __attribute__((aligned(4)));
-typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 typedef struct { i64 first, rows, listed, start, keys; } Tile;
-
-INLINE vec choose(mask where, vec a, vec b) { return (vec)((where & (mask)a) | (~where & (mask)b)); }
-INLINE vec all(float x) { return (vec){0} + x; }
-
-INLINE vec exponential(vec x) {
-    x = choose(x > 87, all(87), x);
-    vec rounded = x * 1.44269504f + 0x1.8p23f, n = rounded - 0x1.8p23f;  // The nearest power of two.
-    vec rest = x - n * 0.693359375f + n * 2.12194440e-4f, series = all(1.0f / 5040);  // ln 2 in two parts.
-    const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    EACH(i, 7) series = series * rest + taylor[i];
-    return choose(x < -87, all(0), series * (vec)(((mask)rounded + 127) << 23));
-}
-
-// The first `count` numbers, or all LANES of them.
-INLINE vec load(const float *from, i64 count) {
-    if (count >= LANES) return *(unaligned *)from;
-    vec x = {0};
-    for (i64 i = 0; i < count; i++) x[i] = from[i];
-    return x;
-}
-
-INLINE void store(float *to, i64 count, vec x) {
-    if (count >= LANES) *(unaligned *)to = x;
-    else for (i64 i = 0; i < count; i++) to[i] = x[i];
-}
 
 const i64 panel_width = PANEL;
 

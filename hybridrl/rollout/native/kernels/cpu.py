@@ -1,21 +1,14 @@
 """The operations in C, for float32. `cpu.c` is compiled for this processor on first use, and the result is cached."""
 
 import ctypes
-import hashlib
-import os
-import shlex
-import subprocess
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from hybridrl.engine.attention import LayerSpec
+from hybridrl.engine.compiled import compiled
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
 
-_SOURCE = Path(__file__).with_suffix(".c")
-_FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
 _MANY_ROWS = 256  # From here on BLAS is as fast.
 # Each argument is a pointer, an integer or a double.
 _SIGNATURES = dict(
@@ -24,34 +17,13 @@ _SIGNATURES = dict(
 )  # fmt: skip
 
 
-def _library() -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
-    # Machines that share a home folder may have different processors.
-    identity = repr((command, _SOURCE.read_bytes(), sorted(torch.cpu.get_capabilities().items())))
-    name = f"decode-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybridrl").absolute()
-        with suppress(OSError):  # It is not there yet, or is damaged.
-            return ctypes.CDLL(str(folder / name))
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch, kept = tempfile.TemporaryDirectory(dir=folder), folder / name
-    except (OSError, RuntimeError):  # There is no home folder to write to.
-        scratch, kept = tempfile.TemporaryDirectory(), None
-    with scratch:
-        built = Path(scratch.name, name)
-        done = subprocess.run([*command, _SOURCE, "-o", built, "-lm"], capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise OSError(f"{command[0]} could not compile {_SOURCE.name}: {done.stderr.strip()[-300:]}")
-        return ctypes.CDLL(str(built.replace(kept) if kept else built))
-
-
 class CKernels(Kernels):
     """They run on PyTorch's own OpenMP threads."""
 
     name = "C"
 
     def __init__(self) -> None:
-        self._c = _library()
+        self._c = compiled(Path(__file__).with_suffix(".c"))
         self._panel = ctypes.c_int64.in_dll(self._c, "panel_width").value
         types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
         for name, signature in _SIGNATURES.items():
