@@ -1,5 +1,6 @@
 """Prompts: from files to token ids, and the order in which a run visits them."""
 
+from hybridrl.data.custom import RLHFDataset
 from hybridrl.data.dataset import PromptDataset, Task
 from hybridrl.data.errors import DataError
 from hybridrl.data.masks import history_loss_mask, token_loss_mask
@@ -12,6 +13,7 @@ __all__ = [
     "DataError",
     "PromptDataset",
     "PromptSampler",
+    "RLHFDataset",
     "Task",
     "check_files",
     "history_loss_mask",

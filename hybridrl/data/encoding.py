@@ -28,31 +28,33 @@ def _encode_or_blame(
     rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Processor | None
 ) -> list[list[int]]:
     try:
-        return _encode(rows, tokenizer, config.apply_chat_template_kwargs, processor)
+        return _encode(rows, tokenizer, config, processor)
     except Exception as error:  # A template can raise anything.
         if len(rows) > 1:
             return [ids for row in rows for ids in _encode_or_blame([row], tokenizer, config, processor)]
-        raise column_error(rows[0].origin, config.prompt_key, f"cannot be tokenised: {first_line(error)}") from error
+        problem = f"cannot be tokenised: {first_line(error)}"
+        raise column_error(rows[0].origin, rows[0].prompt_column, problem) from error
 
 
-def _encode(
-    rows: list[Row], tokenizer: Any, template_kwargs: dict[str, Any], processor: Processor | None
-) -> list[list[int]]:
-    tools = rows[0].tools
+def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Processor | None) -> list[list[int]]:
+    tools, template_kwargs, prefix = rows[0].tools, config.apply_chat_template_kwargs, config.reply_prefix or ""
     # The tokenizer's warning about long inputs would be about prompts that are cut or dropped next.
     quiet = {"verbose": False}
-    if tokenizer.chat_template or template_kwargs.get("chat_template"):
+    if config.use_chat_template and (tokenizer.chat_template or template_kwargs.get("chat_template")):
         kwargs = {"add_generation_prompt": not template_kwargs.get("continue_final_message"), "tokenizer_kwargs": quiet}
         kwargs |= template_kwargs | {"tokenize": True, "return_dict": False} | ({"tools": tools} if tools else {})
         if processor:
-            texts = [_with_images(row, tokenizer, processor, kwargs) for row in rows]
+            texts = [_with_images(row, tokenizer, processor, kwargs) + prefix for row in rows]
             encoded = tokenizer(texts, add_special_tokens=False, **quiet)["input_ids"]
+        elif prefix:  # As one text, since tokens may merge across the joint.
+            texts = tokenizer.apply_chat_template([row.messages for row in rows], **kwargs | {"tokenize": False})
+            encoded = tokenizer([text + prefix for text in texts], add_special_tokens=False, **quiet)["input_ids"]
         else:
             encoded = tokenizer.apply_chat_template([row.messages for row in rows], **kwargs)
     elif tools or any(row.images for row in rows):
-        raise ValueError("the row has tools or images, and the tokenizer has no chat template to show them with.")
+        raise ValueError("the row has tools or images, and there is no chat template to show them with.")
     else:
-        texts = ["\n\n".join(message["content"] for message in row.messages) for row in rows]
+        texts = ["\n\n".join(message["content"] for message in row.messages) + prefix for row in rows]
         encoded = tokenizer(texts, **quiet)["input_ids"]
     if not all(encoded):
         raise ValueError("it gives no tokens.")

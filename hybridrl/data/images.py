@@ -2,17 +2,15 @@
 
 import base64
 import io
-import os
 import re
 import reprlib
-import tempfile
-import weakref
 import zlib
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hybridrl.data.errors import DataError, column_error, file_of, first_line
 from hybridrl.data.messages import IMAGE
+from hybridrl.data.spool import Place, Spool
 from hybridrl.errors import import_extra
 
 MAX_IMAGES = 64
@@ -114,35 +112,23 @@ def _content(source: bytes | Path) -> bytes:
     return source
 
 
-Shelf = tuple[Path | tuple[int, int], int]  # A path, or a start and a length; then the checksum.
+Shelf = tuple[Path | Place, int]  # With the checksum.
 
 
 class Album:
     """A data set's images, none of them in memory: those without a file of their own go into a temporary one."""
 
     def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+        self._spool = Spool()
 
     def put(self, image: RowImage, origin: str) -> Shelf:
-        if isinstance(image.source, Path):
-            return image.source, image.checksum
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            start = self._file.tell()
-            self._file.write(image.source)
-            self._file.flush()
-        except OSError as error:
-            problem = f"its image cannot be kept in {tempfile.gettempdir()} ({error.strerror})"
-            raise DataError(f"{origin}: {problem}. Set TMPDIR to a folder with room for all the images.") from error
-        return (start, len(image.source)), image.checksum
+        place = image.source if isinstance(image.source, Path) else self._spool.put(image.source, origin)
+        return place, image.checksum
 
     def get(self, shelf: Shelf, origin: str) -> bytes:
         place, checksum = shelf
         if not isinstance(place, Path):
-            assert self._file is not None
-            return os.pread(self._file.fileno(), place[1], place[0])
+            return self._spool.get(*place)
         try:
             data = _content(place)
         except (OSError, ValueError) as error:

@@ -12,6 +12,7 @@ IMAGE = "<image>"  # Stands for an image in a message's text.
 Message = dict[str, Any]
 
 _ROLES = {"human": "user", "gpt": "assistant"}
+_ASKERS, _ANSWERERS = ("user", "human"), ("assistant", "gpt", "bot")
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
@@ -28,11 +29,26 @@ def to_messages(prompt: Any, slots: list[Any] | None = None) -> list[Message]:
         raise ValueError(f"expected text or a list of messages, got {reprlib.repr(prompt)}.")
     if len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = [{"role": "user", "content": prompt[0]}]
+    prompt = from_pairs(prompt) or prompt
     messages = [to_message(item, number, slots) for number, item in enumerate(prompt, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("the prompt is empty.")
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
         raise ValueError(f"a prompt may hold {MAX_PROMPT_CHARACTERS:,} characters.")
+    return messages
+
+
+def from_pairs(turns: list[Any]) -> list[Message] | None:
+    """A chat kept as what was said and what was answered, in lists or dictionaries. The last answer may be missing."""
+    messages = []
+    for turn in turns:
+        if isinstance(turn, dict) and turn.keys() & _ASKERS and turn.keys() <= {*_ASKERS, *_ANSWERERS}:
+            turn = [next((turn[name] for name in names if name in turn), None) for names in (_ASKERS, _ANSWERERS)]
+        if not (isinstance(turn, list) and len(turn) in (1, 2) and isinstance(turn[0], str)):
+            return None
+        messages.append({"role": "user", "content": turn[0]})
+        if turn[1:] not in ([], [None], [""]):
+            messages.append({"role": "assistant", "content": turn[1]})
     return messages
 
 

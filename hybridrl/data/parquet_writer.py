@@ -30,7 +30,9 @@ def write_parquet(records: Callable[[], Iterable[Record]], path: Path) -> int:
     with pq.ParquetWriter(path, schema) as writer:
         for chunk in _chunks(records()):
             columns = {name: [record.get(name) for record in chunk] for name in types}
-            writer.write_table(pa.table(columns | {name: list(map(_json, columns[name])) for name in as_text}, schema))
+            writer.write_table(
+                pa.table(columns | {name: list(map(to_json, columns[name])) for name in as_text}, schema)
+            )
     return count
 
 
@@ -49,7 +51,7 @@ def _widened(before: pa.DataType | None, values: list[Any]) -> pa.DataType | Non
         return None
 
 
-def _json(value: Any) -> str | None:
+def to_json(value: Any) -> str | None:
     def plain(item: Any) -> str:
         return base64.b64encode(item).decode() if isinstance(item, bytes) else str(item)
 

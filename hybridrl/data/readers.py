@@ -1,124 +1,142 @@
-"""Data files as streams of numbered rows. A format is one function and one entry in `_READERS`."""
+"""From an entry of `data.train_files` to its rows, whatever kind of source it names."""
 
-import json
+import glob
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hybridrl import redaction
 from hybridrl.data import quickstart
 from hybridrl.data.errors import DataError, first_line, locate
+from hybridrl.data.formats import READERS, Pieces, format_of, read_file, rows_of
+from hybridrl.data.services import HUB, SPLITS, SQL, read_hub, read_sql
 from hybridrl.errors import did_you_mean
 from hybridrl.registry import Registry
 
-MAX_LINE_CHARACTERS = 256 * 2**20
 BUILTIN_DATASETS: Registry[Callable[[], Iterable[dict]]] = Registry("built-in data set")
 BUILTIN_DATASETS.register("quickstart/train", lambda: quickstart.rows("train"))
 BUILTIN_DATASETS.register("quickstart/val", lambda: quickstart.rows("val"))
 
 _BUILTIN = "builtin:"
+_SQLITE = (".db", ".sqlite", ".sqlite3")
+_BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+
 Rows = Iterator[tuple[int, Any]]
 
 
-def _read_parquet(path: Path, file: str) -> Rows:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:  # In small reads: a column of images can be larger than the memory.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            batches = parquet.iter_batches(batch_size=256)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict")), 1)
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise DataError(f"{file} cannot be read as parquet: {first_line(error)}") from error
+def is_file(source: str) -> bool:
+    return not source.startswith((_BUILTIN, "sql:", "hf:"))
 
 
-def _read_json_lines(path: Path, file: str) -> Rows:
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    # Text is decoded ahead of the line being read, so bad bytes are carried along until their own line comes up.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    with path.open(encoding=encoding, errors=errors) as text:
-        try:
-            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise DataError(f"{locate(file, number)}: a line may hold {MAX_LINE_CHARACTERS:,} characters.")
-                # Files joined with `cat` have byte-order marks in the middle, and DOS tools end one with Ctrl-Z.
-                if line := line.strip().strip("\ufeff\x1a"):
-                    yield number, _parse_line(line, locate(file, number))
-        except UnicodeDecodeError as error:
-            raise DataError(f"{file} starts as {encoding} but is not ({error.reason}). Save it as UTF-8.") from error
+def is_batch(piece: Any) -> bool:
+    return type(piece).__name__ == "RecordBatch"
 
 
-def _parse_line(line: str, origin: str) -> Any:
-    try:
-        line.encode()
-        return json.loads(line)
-    except UnicodeEncodeError as error:
-        raise DataError(f"{origin}: character {error.start + 1} is not UTF-8. Save the file as UTF-8.") from error
-    except RecursionError as error:
-        raise DataError(f"{origin}: the row is nested too deeply.") from error
-    except ValueError as error:
-        reason = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        if line.startswith("["):
-            reason = "this is the start of a JSON array"
-        elif not line.startswith("{"):
-            reason = f"it starts with {line[:20]!r}"
-        raise DataError(
-            f"{origin}: not a JSON Lines row ({reason}). Each line must be one whole JSON object."
-        ) from error
-
-
-_READERS: dict[str, Callable[[Path, str], Rows]] = {
-    ".parquet": _read_parquet,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-}
-
-
-def _problem(file: str) -> str | None:
-    if file.startswith(_BUILTIN):
-        if file.removeprefix(_BUILTIN) in BUILTIN_DATASETS:
-            return None
+def expand(entry: str, split: str | None = None) -> list[str]:
+    """The files of a folder or a pattern, or else the one source. Raises ValueError with what is wrong."""
+    if entry.startswith(_BUILTIN) and entry.removeprefix(_BUILTIN) not in BUILTIN_DATASETS:
         choices = [_BUILTIN + name for name in BUILTIN_DATASETS.list_available()]
-        return f"is not a built-in data set. Choices: {', '.join(choices) or 'none'}."
-    path = Path(file).expanduser()
+        raise ValueError(f"is not a built-in data set. Choices: {', '.join(choices) or 'none'}.")
+    if entry.startswith("sql:") and not SQL.fullmatch(entry):
+        raise ValueError("must have the form sql:TABLE@URL.")
+    if entry.startswith("hf:") and not HUB.fullmatch(entry):
+        raise ValueError("must have the form hf:OWNER/NAME:SUBSET@SPLIT, where the last two parts are optional.")
+    if not is_file(entry):
+        return [entry]
+    if "://" in entry:
+        raise ValueError("is a URL. Write a table as sql:TABLE@URL and a data set as hf:OWNER/NAME; download a file.")
+    path = Path(entry).expanduser()
     if path.is_dir():
-        return "is a folder. Name the files in it."
-    if not path.exists():
-        siblings = [sibling.name for sibling in path.parent.glob("*")]
-        return f"does not exist (looked in {path.absolute().parent}).{did_you_mean(path.name, siblings)}"
-    if path.suffix.lower() not in _READERS:
-        return f"has an unknown format. The name must end in one of {', '.join(_READERS)}."
-    return None
+        return _in_folder(path, split)
+    if path.exists():
+        if path.suffix.lower() in _SQLITE:
+            return [f"sql:sqlite:///{path}"]
+        if not format_of(path):
+            raise ValueError(f"has an unknown format. The name must end in one of {', '.join([*READERS, *_SQLITE])}.")
+        return [entry]
+    if re.search(r"[*?[]", entry):
+        if files := [file for file in sorted(glob.glob(str(path), recursive=True)) if _holds_rows(Path(file))]:
+            return files
+        raise ValueError(f"matches no file that ends in one of {', '.join(READERS)}.")
+    hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*")])
+    if not hint and not path.suffix and re.fullmatch(r"\w[\w.-]*/[\w.-]+", entry):
+        hint = f" For a data set on the Hugging Face hub, write hf:{entry}."
+    raise ValueError(f"does not exist (looked in {path.absolute().parent}).{hint}")
 
 
-def check_files(files: Iterable[str], key: str) -> None:
+def _holds_rows(path: Path) -> bool:
+    # `datasets` leaves the results of its `map` calls beside a saved data set.
+    cached = path.name.startswith("cache-") and path.suffix == ".arrow"
+    return bool(format_of(path)) and path.name not in _BOOKKEEPING and not cached and path.is_file()
+
+
+def _in_folder(folder: Path, split: str | None) -> list[str]:
+    """A folder that holds several splits gives one, so that nobody trains on the test set by naming its folder."""
+    inside = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if _holds_rows(path))
+    files = [path for path in inside if not any(part.startswith((".", "_")) for part in path.parts)]
+    if not files:
+        raise ValueError(f"is a folder with no file that ends in one of {', '.join(READERS)}.")
+    words = {path: re.findall("[a-z]+", str(path).lower()) for path in files}
+    splits = {name: [path for path in files if name in words[path]] for names in SPLITS.values() for name in names}
+    if len(present := [name for name, paths in splits.items() if paths]) > 1:
+        chosen = next((splits[name] for name in SPLITS.get(split or "", ()) if splits[name]), [])
+        if not chosen or any(sum(name in words[path] for name in present) > 1 for path in chosen):
+            raise ValueError(f"holds the splits {', '.join(present)}. Name the files of one, or a pattern.")
+        files = chosen
+    elif split == "train" and present and present[0] in SPLITS["val"] and len(splits[present[0]]) < len(files):
+        raise ValueError(f"holds {splits[present[0]][0]} among other files. Name the training files, or a pattern.")
+    seen: dict[str, Path] = {}
+    for path in files:
+        if (twin := seen.setdefault(str(path).lower().rpartition(str(format_of(path)))[0], path)) != path:
+            raise ValueError(f"holds both {twin} and {path}. Name one of them, or a pattern.")
+    return [str(folder / path) for path in files]
+
+
+def check_files(files: Iterable[str], key: str, split: str | None = None) -> None:
     """Refuse files that are missing or of an unknown format, without reading them. `key` is the setting to blame."""
-    for file in files:
+    for entry in files:
         try:
-            problem = _problem(file)
+            expand(entry, split)
         except (OSError, RuntimeError) as error:  # RuntimeError is how `~nobody` fails.
-            problem = f"cannot be opened: {first_line(error)}"
-        if problem:
-            raise DataError(f"{key}: {file} {problem}")
+            raise DataError(f"{key}: {entry} cannot be opened: {first_line(error)}") from None
+        except ValueError as error:
+            raise DataError(f"{key}: {redaction.hide(entry)} {error}") from None
+
+
+def read_pieces(entry: str, split: str | None = None) -> Iterator[tuple[str, int, Any]]:
+    """For an entry that passed `check_files`: each row or Arrow batch, after the name of its file and its number."""
+    empty = True
+    for source in expand(entry, split):
+        if source.startswith(_BUILTIN):
+            pieces: Pieces = enumerate(BUILTIN_DATASETS.get(source.removeprefix(_BUILTIN))(), 1)
+        elif source.startswith("sql:"):
+            pieces, source = read_sql(source), redaction.hide(source)
+        else:
+            pieces = read_file(source) if is_file(source) else read_hub(source, split)
+        for number, piece in pieces:
+            empty = False
+            yield source, number, piece
+    if empty:
+        raise DataError(f"{redaction.hide(entry)} has no rows.")
+
+
+def _rows(entry: str, split: str | None) -> Iterator[tuple[str, int, Any]]:
+    for file, first, piece in read_pieces(entry, split):
+        for number, row in enumerate(rows_of(piece, file, first) if is_batch(piece) else [piece], first):
+            yield file, number, row
 
 
 def read_rows(file: str) -> Rows:
-    """The rows of a file that passed `check_files`, numbered from 1. In a text file the number is the line's."""
-    if file.startswith(_BUILTIN):
-        rows: Rows = enumerate(BUILTIN_DATASETS.get(file.removeprefix(_BUILTIN))(), 1)
-    else:
-        path = Path(file).expanduser()
-        rows = _READERS[path.suffix.lower()](path, file)
-    number = 0
-    try:
-        for number, row in rows:
-            yield number, row
-    except OSError as error:
-        raise DataError(f"{file} cannot be read: {first_line(error)}") from error
-    if not number:
-        raise DataError(f"{file} has no rows.")
+    """The rows of a file that passed `check_files`, numbered from 1. In JSON Lines and CSV the number is the line's."""
+    return ((number, row) for _, number, row in _rows(file, None))
+
+
+def check_record(record: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise DataError(f"{origin}: a row must be an object with named columns, got {reprlib.repr(record)}.")
+    return record
 
 
 def read_records(files: Iterable[str], key: str, split: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -128,10 +146,7 @@ def read_records(files: Iterable[str], key: str, split: str | None = None) -> It
     `train` or `val`, picks from a folder or a data set that has several. Values are as stored: nulls are kept, and
     every cell of a CSV file is text.
     """
-    check_files(files := list(files), key)
-    for file in files:
-        for number, record in read_rows(file):
-            if not isinstance(record, dict):
-                problem = f"a row must be an object with named columns, got {reprlib.repr(record)}."
-                raise DataError(f"{locate(file, number)}: {problem}")
-            yield locate(file, number), record
+    check_files(files := list(files), key, split)
+    for entry in files:
+        for file, number, record in _rows(entry, split):
+            yield (origin := locate(file, number)), check_record(record, origin)

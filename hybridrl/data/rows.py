@@ -1,22 +1,36 @@
 """What the columns of a row mean."""
 
+import ast
+import contextlib
 import json
 import math
 import reprlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date, time
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from hybridrl.data.errors import DataError, column_error
 from hybridrl.data.images import RowImage, read_images
-from hybridrl.data.messages import Message, to_messages
+from hybridrl.data.layout import (
+    ANSWER_COLUMNS,
+    CHAT_COLUMNS,
+    PROMPT_COLUMNS,
+    SYSTEM_COLUMNS,
+    find_column,
+    fold,
+    look_up,
+)
+from hybridrl.data.messages import MAX_PROMPT_CHARACTERS, Message, to_messages
 from hybridrl.data.processor import FAMILIES
+from hybridrl.data.readers import check_record
 from hybridrl.errors import did_you_mean
 
 if TYPE_CHECKING:
     from hybridrl.config.data import DataConfig
 
 MAX_DEPTH = 64
-UNKNOWN_SOURCE = "unknown"
 
 
 @dataclass(frozen=True)
@@ -29,33 +43,112 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     images: list[RowImage] = field(default_factory=list)
+    prompt_column: str = "prompt"
+    answer_column: str | None = None
+    """Unless it is verl's."""
+    inferred: bool = False
+    """Whether `data.infer_columns` made a difference."""
 
 
 def parse_row(raw: Any, origin: str, config: "DataConfig", with_images: bool = False) -> Row:
-    if not isinstance(raw, dict):
-        raise DataError(f"{origin}: a row must be an object with named columns, got {reprlib.repr(raw)}.")
-    columns = {name: _clean(value, origin, name, 1) for name, value in raw.items() if not _is_null(value)}
+    items = check_record(raw, origin).items()
+    columns = {name: _clean(value, origin, name, 1) for name, value in items if not _is_null(value)}
+    own = (config.reward_fn_key, config.image_key, config.agent_key, "reward_model", "extra_info", "tools")
+    names = list(columns)
+    if config.infer_columns:
+        spellings = {fold(name): name for name in own if name not in columns}
+        columns = {spellings.get(fold(name), name): value for name, value in columns.items()}
+    respelled = list(columns) != names
     for name in ("videos", "audios"):
         if columns.get(name):
             raise column_error(origin, name, "only text and images are supported.")
     if columns.get(config.image_key) and not with_images:
         problem = f"only text prompts suit this model. These kinds take images: {', '.join(FAMILIES)}."
         raise column_error(origin, config.image_key, problem)
+    key = _prompt_column(columns, origin, config)
     slots: list[Any] = []
-    messages, images = _messages(columns, origin, config.prompt_key, slots if with_images else None), []
-    if with_images:  # The columns are kept in memory, so they lose the images.
-        images = read_images(slots, columns.pop(config.image_key, None), origin, config.prompt_key, config.image_key)
-        columns |= {config.prompt_key: messages} if any(slots) else {}
-    return Row(
+    messages, images = _messages(look_up(columns, key), origin, key, slots if with_images else None), []
+    if with_images:  # The columns are kept apart from the images.
+        images = read_images(slots, columns.pop(config.image_key, None), origin, key, config.image_key)
+        columns |= {key: messages} if any(slots) else {}
+    row = Row(
         origin=origin,
         columns=columns,
         messages=messages,
         tools=_tools(columns, origin),
-        data_source=_data_source(columns, origin, config.reward_fn_key),
+        data_source=_data_source(columns, origin, config),
         ground_truth=_ground_truth(columns, origin),
         extra_info=_structure(columns, origin, "extra_info", dict),
         images=images,
+        prompt_column=key,
+        inferred=respelled or key != config.prompt_key,
     )
+    if config.infer_columns and columns.get("reward_model", "") == "":
+        flat = _flat(row, config, {key, *own})
+        row = row if flat == row else replace(flat, inferred=True)
+    if config.answer_key:
+        if (answer := _answer(look_up(columns, config.answer_key))) is None:
+            raise _missing(columns, origin, config.answer_key, "data.answer_key")
+        row = replace(row, ground_truth=answer, answer_column=config.answer_key)
+    return _with_system(row, config.system_prompt)
+
+
+def _prompt_column(columns: dict[str, Any], origin: str, config: "DataConfig") -> str:
+    key = config.prompt_key
+    if key in columns:
+        return key
+    if config.infer_columns and (found := find_column(columns, *(PROMPT_COLUMNS if key == "prompt" else [key]))):
+        return found
+    if "." in key and look_up(columns, key) is not None:
+        return key
+    raise _missing(columns, origin, key, "data.prompt_key")
+
+
+def _flat(row: Row, config: "DataConfig", taken: set[str]) -> Row:
+    """A row without verl's `reward_model`: its other columns say what they hold by their names."""
+    columns, messages, kind = row.columns, list(row.messages), fold(row.prompt_column)
+    rest = {name: value for name, value in columns.items() if name not in taken}
+    answer = _answer(rest[column]) if (column := find_column(rest, *ANSWER_COLUMNS)) else None
+    continued = config.apply_chat_template_kwargs.get("continue_final_message")
+    if kind in CHAT_COLUMNS and messages[-1]["role"] == "assistant" and len(messages) > 1 and not continued:
+        reply = messages.pop()["content"]  # A finished chat: the policy writes this reply anew.
+        column, answer = (column, answer) if answer is not None else (row.prompt_column, reply)
+    if kind == "instruction" and (name := find_column(rest, "input")) and (given := str(rest.pop(name)).strip()):
+        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{given}"}
+    if (name := find_column(rest, "history")) and isinstance(history := _parsed(rest[name]), list) and history:
+        messages[:0] = _messages(history, row.origin, name, None)
+        del rest[name]
+    system = rest.pop(name) if (name := find_column(rest, *SYSTEM_COLUMNS)) and isinstance(rest[name], str) else None
+    extra_info = row.extra_info if "extra_info" in columns else {name: _simple(value) for name, value in rest.items()}
+    row = replace(row, messages=messages, ground_truth=answer, extra_info=extra_info, answer_column=column)
+    return _with_system(row, system)
+
+
+def _with_system(row: Row, text: str | None) -> Row:
+    if not (text and text.strip()) or any(message["role"] == "system" for message in row.messages):
+        return row
+    return replace(row, messages=[{"role": "system", "content": text}, *row.messages])
+
+
+def _answer(value: Any) -> Any:
+    """An empty cell is no answer."""
+    return value.strip() or None if isinstance(value, str) else _simple(value)
+
+
+def _simple(value: Any) -> Any:
+    """A database's own types as text, which a buffer or a log can hold."""
+    return str(value) if isinstance(value, Decimal | date | time | UUID) else value
+
+
+def _parsed(value: Any) -> Any:
+    """What `json.dumps` or `str` made this text from. Any other value as it is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        if value.lstrip().startswith(("{", "[")) and len(value) <= MAX_PROMPT_CHARACTERS:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(value.strip())
+    return value
 
 
 def _is_null(value: Any) -> bool:
@@ -83,22 +176,21 @@ def _missing(columns: dict[str, Any], origin: str, name: str, setting: str) -> D
     )
 
 
-def _messages(columns: dict[str, Any], origin: str, key: str, slots: list[Any] | None) -> list[Message]:
-    if key not in columns:
-        raise _missing(columns, origin, key, "data.prompt_key")
+def _messages(prompt: Any, origin: str, key: str, slots: list[Any] | None) -> list[Message]:
     try:
-        return to_messages(columns[key], slots)
+        return to_messages(prompt, slots)
     except ValueError as error:
         raise column_error(origin, key, str(error)) from error
 
 
-def _data_source(columns: dict[str, Any], origin: str, key: str) -> str:
+def _data_source(columns: dict[str, Any], origin: str, config: "DataConfig") -> str:
+    key = config.reward_fn_key
     if key not in columns and key != "data_source":  # The user named this column, so it is not optional.
         raise _missing(columns, origin, key, "data.reward_fn_key")
     source = columns.get(key, "")
     if not isinstance(source, str | int):
         raise column_error(origin, key, f"expected a name, got {reprlib.repr(source)}.")
-    return str(source).strip() or UNKNOWN_SOURCE
+    return str(source).strip() or config.default_source
 
 
 def _ground_truth(columns: dict[str, Any], origin: str) -> Any:
@@ -116,10 +208,7 @@ def _structure(columns: dict[str, Any], origin: str, name: str, kind: type) -> A
     """An optional dictionary or list. JSON text counts, since that is how parquet holds rows of differing types."""
     value = columns.get(name, "")
     if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise column_error(origin, name, f"expected a {kind.__name__}, got {reprlib.repr(value)}.") from error
+        value = _parsed(value) if value.strip() else None
         value = kind() if value is None else _clean(value, origin, name, 1)
     if not isinstance(value, kind):
         raise column_error(origin, name, f"expected a {kind.__name__}, got {reprlib.repr(value)}.")

@@ -1,5 +1,6 @@
 """The order in which training visits the prompts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,32 @@ from hybridrl.data.errors import DataError
 class PromptSampler:
     """Endless batches of dataset positions. Rows that do not fill an epoch's last batch sit that epoch out."""
 
-    def __init__(self, size: int, batch_size: int, *, shuffle: bool, seed: int, dropped: int = 0) -> None:
-        if size < batch_size:
-            filtered = f" ({dropped} more were dropped as too long)" if dropped else ""
-            remedy = "raise data.max_prompt_length" if dropped else "use more rows"
-            raise DataError(
-                f"There are {size} training prompts{filtered}, fewer than one batch of {batch_size}. "
-                f"Lower data.train_batch_size, or {remedy}."
-            )
-        self.steps_per_epoch = size // batch_size
+    def __init__(
+        self,
+        size: int,
+        batch_size: int,
+        *,
+        shuffle: bool,
+        seed: int,
+        dropped: int = 0,
+        usable: Callable[[list[int]], list[int]] = list,
+        usable_share: float = 1.0,
+    ) -> None:
+        """Where rows are filtered as they are drawn, `usable` keeps those that pass, and about this share will."""
         self._size, self._batch_size, self._shuffle, self._seed = size, batch_size, shuffle, seed
+        self._usable = usable
+        if size < batch_size:
+            raise self._too_few(size, dropped)
+        self.steps_per_epoch = max(1, int(size * usable_share) // batch_size)
         self._seek(0, 0)
+
+    def _too_few(self, size: int, dropped: int) -> DataError:
+        filtered = f" ({dropped} more were dropped as too long)" if dropped else ""
+        remedy = "raise data.max_prompt_length" if dropped else "use more rows"
+        return DataError(
+            f"There are {size} training prompts{filtered}, fewer than one batch of {self._batch_size}. "
+            f"Lower data.train_batch_size, or {remedy}."
+        )
 
     def _seek(self, epoch: int, position: int) -> None:
         self._epoch, self._position = epoch, position
@@ -30,11 +46,21 @@ class PromptSampler:
 
     def next_batch(self) -> tuple[int, list[int]]:
         """The epoch, from 0, and the positions of the next batch."""
-        if self._position + self._batch_size > self._size:
+        return self.take(self._batch_size, self._batch_size)
+
+    def take(self, least: int, most: int) -> tuple[int, list[int]]:
+        """Up to `most` positions of one epoch. If this one has fewer than `least` left, they are of the next."""
+        while True:
+            start, found = self._position, list[int]()
+            while len(found) < most and self._position < self._size:
+                drawn = self._order[self._position : self._position + most - len(found)].tolist()
+                found += self._usable(drawn)
+                self._position += len(drawn)
+            if len(found) >= least:
+                return self._epoch, found
+            if not start:
+                raise self._too_few(len(found), self._size - len(found))
             self._seek(self._epoch + 1, 0)
-        start = self._position
-        self._position += self._batch_size
-        return self._epoch, self._order[start : self._position].tolist()
 
     def observe(self, positions: list[int], scores: list[list[float]]) -> None:
         """Hear the scores of each drawn prompt's episodes, perhaps a few batches late. Only a curriculum cares."""
@@ -47,6 +73,8 @@ class PromptSampler:
         return {"epoch": self._epoch, "position": self._position, **self._ordering()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "sources" in state:
+            raise DataError("The saved run drew its prompts by data.source_weights. Set them, or start a new run.")
         changes = [f"{key} was {state[key]} and is {now}" for key, now in self._ordering().items() if state[key] != now]
         if changes:
             raise DataError(

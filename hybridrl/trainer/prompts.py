@@ -1,50 +1,71 @@
 """A run's training and validation prompts."""
 
+from dataclasses import replace
 from typing import Any
 
 from hybridrl import redaction
 from hybridrl.config import Config
-from hybridrl.data import PromptDataset, PromptSampler
+from hybridrl.data import PromptDataset
+from hybridrl.data.curriculum import make_sampler
+from hybridrl.data.table import checksum
 from hybridrl.errors import ConfigError, did_you_mean
 from hybridrl.trainer.checkpoints.inputs import data_identity
 from hybridrl.workers.base import processor_of
+
+# Entries of the identity. Checkpoints without them are of rows that were all tokenised, and needed no inference.
+_LAZY, _INFERRED = "files' checksum", "inferred columns"
 
 
 class Prompts:
     def __init__(self, config: Config, tokenizer: Any, saved: dict[str, Any] | None = None, **options: Any) -> None:
         """`saved` is the `identity` in the checkpoint that the run resumes. `options` are those of `PromptDataset`."""
         data, seed = config.data, config.trainer.seed
-        self.source = redaction.hide(", ".join(data.train_files))
+        own, lazy = data, data.lazy
+        if saved is not None:  # Its place in the data means something only if the rows are read as they were then.
+            own, lazy = replace(data, infer_columns=data.infer_columns and _INFERRED in saved), _LAZY in saved
+        self._data, self.source = own, redaction.hide(", ".join(data.train_files))
         options["processor"] = processor_of(config)
-        self.train = PromptDataset(data.train_files, tokenizer, data, split="train", seed=seed, **options)
+        self.train = PromptDataset(data.train_files, tokenizer, own, split="train", seed=seed, lazy=lazy, **options)
         self.val_sets = {
-            name: PromptDataset(files, tokenizer, data, split="val", seed=seed, **options)
+            name: PromptDataset(
+                files, tokenizer, data, split="val", seed=seed, key=name and f"data.val_sets.{name}", **options
+            )
             for name, files in data.validation.items()
         }
         self.val = next(iter(self.val_sets.values()), None)
-        self.sampler = PromptSampler(
-            len(self.train),
-            data.gen_batch_size or data.train_batch_size,
-            shuffle=data.shuffle,
-            seed=seed if data.seed is None else data.seed,
-            dropped=self.train.dropped,
-        )
-        self._sets = {"training": self.train} | {
-            name or "validation": dataset for name, dataset in self.val_sets.items()
-        }
-        self.sources = {source for dataset in self._sets.values() for source in dataset.sources}
-        self.scored_sources = {source for dataset in self._sets.values() for source in dataset.scored_sources}
+        self.sampler = make_sampler(self.train, data, seed)
+        datasets = [self.train, *self.val_sets.values()]
+        self.sources = {source for dataset in datasets for source in dataset.sources}
+        self.scored_sources = {source for dataset in datasets for source in dataset.scored_sources}
         for name in config.actor_rollout_ref.rollout.task_sets.keys() - self.sources:
             raise ConfigError(
                 f"rollout.task_sets: no row has the data source {name!r}.{did_you_mean(name, self.sources)}"
             )
-        self.longest = max(dataset.longest_prompt for dataset in self._sets.values())
+        for name in self.val_sets.keys() & (self.val_sets[None].sources if None in self.val_sets else set()):
+            raise ConfigError(f"data.val_sets.{name} would share its metrics with that source of data.val_files.")
+        self.longest = max(dataset.longest_prompt for dataset in datasets)
 
     def identity(self) -> dict[str, Any]:
-        return data_identity(self.train)
+        train, data = self.train, self._data
+        identity = data_identity(map(train.__getitem__, train.sample()) if train.lazy else train)
+        if train.lazy:
+            files = [] if data.custom_cls.path else data.train_files
+            identity |= {"number of prompts": len(train), _LAZY: checksum(files, "train")}
+        inferred = data.infer_columns and (train.lazy or train.any_inferred)
+        return identity | ({_INFERRED: True} if inferred else {})
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{len(dataset)} {kind} prompts" + (f" ({dataset.dropped} more were too long)" if dataset.dropped else "")
-            for kind, dataset in self._sets.items()
-        )
+        sets = [("training", self.train), *((name or "validation", rows) for name, rows in self.val_sets.items())]
+        return ", ".join(describe(dataset, kind) for kind, dataset in sets)
+
+
+def describe(dataset: PromptDataset, kind: str) -> str:
+    notes = [f"{what} from {', '.join(map(repr, sorted(names)))}" for what, names in dataset.inferred.items() if names]
+    if dataset.lazy:
+        lost = 1 - dataset.usable_share
+        notes.append("tokenised as they are drawn" + (f", when about {lost:.1%} will be left out" if lost else ""))
+    if dataset.removed.total() > dataset.dropped:
+        notes.append(f"left out{' so far' if dataset.lazy else ''}: {dataset.losses}")
+    elif dataset.dropped and not dataset.lazy:
+        notes.append(f"{dataset.dropped} more were too long")
+    return f"{len(dataset)} {kind} prompts" + (f" ({'; '.join(notes)})" if notes else "")

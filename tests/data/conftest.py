@@ -33,7 +33,7 @@ def write(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def load(tokenizer):
-    def load(*files, tokenizer=tokenizer, split="train", run_seed=0, **settings):
-        return PromptDataset(list(files), tokenizer, DataConfig(**settings), split=split, seed=run_seed)
+    def load(*files, tokenizer=tokenizer, split="train", run_seed=0, lazy=False, **settings):
+        return PromptDataset(list(files), tokenizer, DataConfig(**settings), split=split, seed=run_seed, lazy=lazy)
 
     return load

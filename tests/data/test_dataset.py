@@ -164,7 +164,7 @@ def test_max_samples(write, load):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"Prompt": "a"}, "'prompt': missing.*Did you mean Prompt.*data.prompt_key"),
+        ({"promt": "a"}, "'prompt': missing.*Did you mean promt.*data.prompt_key"),
         ({"prompt": " "}, "'prompt': the prompt is empty"),
         ({"prompt": []}, "'prompt': the prompt is empty"),
         ({"prompt": 3}, "'prompt': expected text or a list of messages"),

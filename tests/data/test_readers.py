@@ -1,11 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hybridrl.data import BUILTIN_DATASETS, DataError, check_files, readers
+from hybridrl.data import BUILTIN_DATASETS, DataError, check_files, formats
 
 PROMPTS = ["Café?", "one\u2028line"]
 TEXT = "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS)
@@ -60,7 +61,7 @@ def test_bad_files_are_named(write, load, content, name, message):
 
 
 def test_line_limit(write, load, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_LINE_CHARACTERS", len(GOOD))
+    monkeypatch.setattr(formats, "MAX_LINE_CHARACTERS", len(GOOD))
     with pytest.raises(DataError, match="row 2: a line may hold 16 characters"):
         load(write(GOOD + b'{"prompt": "ab"}\n'))
 
@@ -70,7 +71,10 @@ def test_line_limit(write, load, monkeypatch):
     [
         ("trian.jsonl", "does not exist.*Did you mean train.jsonl"),
         ("nowhere/a.jsonl", "does not exist"),
-        (".", "is a folder"),
+        ("empty", "is a folder with no file"),
+        ("*.csv", "matches no file"),
+        ("openai/gsm8k", "write hf:openai/gsm8k"),
+        ("sql:table", "sql:TABLE@URL"),
         ("rows.pkl", "unknown format.*parquet"),
         ("builtin:nothing", "not a built-in data set"),
     ],
@@ -79,7 +83,8 @@ def test_check_files(tmp_path, monkeypatch, file, message):
     monkeypatch.chdir(tmp_path)
     Path("train.jsonl").touch()
     Path("rows.pkl").touch()
-    with pytest.raises(DataError, match=f"^data.val_files: {file} .*{message}"):
+    Path("empty").mkdir()
+    with pytest.raises(DataError, match=f"^data.val_files: {re.escape(file)} .*{message}"):
         check_files(["train.jsonl", file], "data.val_files")
 
 

@@ -1,0 +1,103 @@
+"""CSV and TSV as spreadsheets save them: finding the separator and the header."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from hybridrl.data.errors import DataError, column_error, locate
+from hybridrl.data.layout import KNOWN_COLUMNS, fold
+
+_SEPARATORS = ",\t;|"
+_SAMPLE_LINES = 200
+_ROWS_ABOVE_HEADER = 20
+_LONGEST_NAME = 60
+
+
+class _Guess(NamedTuple):
+    merit: tuple[float, ...]
+    separator: str
+    header: int  # Counted among the rows that are not blank.
+    spaced: bool = False  # Whether a space follows each separator, as in a file that was typed.
+
+
+def _reach(cells: list[str]) -> int:
+    """The number of cells, without the empty ones with which a spreadsheet pads a row."""
+    return max((i for i, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _guess(sample: list[str], separator: str) -> _Guess:
+    rows = [cells for cells in csv.reader(sample, delimiter=separator, skipinitialspace=True) if _reach(cells)]
+    if not rows:
+        return _Guess((), separator, 0)
+    width, agreeing = Counter(map(len, reversed(rows))).most_common(1)[0]
+    usual = Counter(map(_reach, reversed(rows))).most_common(1)[0][0]
+    top = rows[:_ROWS_ABOVE_HEADER]
+    # Titles and notes above the header are narrower than the table, or hold no name of a column.
+    known = [
+        sum(fold(cell) in KNOWN_COLUMNS for cell in cells)
+        if all(len(cell.strip()) <= _LONGEST_NAME for cell in cells) and (_reach(cells) >= usual or len(cells) == 1)
+        else 0
+        for cells in top
+    ]
+    header = next((i for i, names in enumerate(known) if names), None)
+    if header is None:
+        header = next((i for i, cells in enumerate(top) if _reach(cells) >= max(usual, min(width, 2))), 0)
+    exact = next(islice(filter(_reach, csv.reader(sample, delimiter=separator)), header, None), [])
+    spaced = len(exact) > 1 and all(cell.startswith(" ") for cell in exact[1:])
+    return _Guess((known[header], width > 1, agreeing / len(rows)), separator, header, spaced)
+
+
+def read_table(lines: Iterator[str], file: str, usual_separator: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row with the line on which it starts. Cells stay text: `007` and `1.50` are not numbers to be tidied."""
+    sample = list(islice(lines, _SAMPLE_LINES))
+    separators = usual_separator + _SEPARATORS
+    if sample and (stated := re.fullmatch(r'"?sep=([^"\s]|\t)"?[,;]*\s*', sample[0], re.IGNORECASE)):
+        separators, sample[0] = stated[1], "\n"
+    guess = max((_guess(sample, separator) for separator in separators), key=lambda guess: guess.merit)
+    rows = _rows(chain(sample, lines), file, guess)
+    if (found := next(rows, None)) is None:
+        return
+    at, header = found
+    names = [cell.strip() for cell in header]
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise column_error(locate(file, at), name, f"the header has it {times} times.")
+    least, dotted = _reach(header), [name for name in names if name.startswith(("reward_model.", "extra_info."))]
+    for number, cells in rows:
+        if cells == header:  # Files joined with `cat`.
+            continue
+        if len(cells) < least or (len(cells) > least and _reach(cells) > least):
+            column = names[len(cells)] if len(cells) < least else names[least - 1]
+            problem = (
+                f"the row has {len(cells)} cells, and the header in row {at} has {least}. Put cells that hold "
+                f"{guess.separator!r} or a line break in quotes, and remove notes below the table."
+            )
+            raise column_error(locate(file, number), column, problem)
+        record: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        for name in dotted:  # As pandas flattens verl's layout.
+            outer, _, inner = name.partition(".")
+            if isinstance(nested := record.get(outer) or {}, dict) and (cell := record.pop(name)):
+                record[outer] = nested | {inner: cell}
+        yield number, record
+
+
+def _rows(lines: Iterator[str], file: str, guess: _Guess) -> Iterator[tuple[int, list[str]]]:
+    """The header and what follows it, without blank rows."""
+    above = csv.reader(lines, delimiter=guess.separator, skipinitialspace=True)
+    for _ in islice(filter(_reach, above), guess.header):
+        pass
+    reader = csv.reader(lines, delimiter=guess.separator, skipinitialspace=guess.spaced, strict=True)
+    number = above.line_num + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = above.line_num + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f'{locate(file, number)}: a cell starts with " and does not end with it ({error}). '
+            'Put the whole cell in quotes, and write a quote inside it as "".'
+        ) from error

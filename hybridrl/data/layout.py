@@ -1,0 +1,40 @@
+"""Which column is which, in files that do not have verl's layout."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# In order of preference.
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+PROMPT_COLUMNS = ("prompt", *CHAT_COLUMNS, "question", "problem", "query", "instruction", "input", "text")
+ANSWER_COLUMNS = (
+    *("ground_truth", "final_answer", "expected_answer", "answer", "answers", "golden_answers"),
+    *("label", "target", "solution", "reference", "response", "completion", "output"),
+)
+SYSTEM_COLUMNS = ("system", "system_prompt")
+VERL_COLUMNS = ("data_source", "reward_model", "extra_info", "tools", "images", "agent_name")
+KNOWN_COLUMNS = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *SYSTEM_COLUMNS, *VERL_COLUMNS, "chosen", "rejected"))
+
+
+@functools.lru_cache(maxsize=4096)
+def fold(name: Any) -> str:
+    """`Ground Truth`, `ground-truth` and `groundTruth` are one name."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", str(name).strip()).lower()
+
+
+def find_column(columns: Mapping[str, Any], *names: str) -> str | None:
+    """How the row spells the first of `names` that it has."""
+    if names[0] in columns:
+        return names[0]
+    spelled = {fold(column): column for column in reversed(list(columns))}
+    return next((name if name in columns else spelled[fold(name)] for name in names if fold(name) in spelled), None)
+
+
+def look_up(columns: Mapping[str, Any], key: str) -> Any:
+    """The value in a column, or under a path such as `extra_info.level`. None if there is none."""
+    if (name := find_column(columns, key)) is not None:
+        return columns[name]
+    outer, dot, inner = key.partition(".")
+    nested = look_up(columns, outer) if dot else None
+    return look_up(nested, inner) if isinstance(nested, Mapping) else None
