@@ -137,8 +137,7 @@ TABLE: dict[str, dict[str, Fate]] = {
         "data.image_patch_size": Ignored("the model's image processor gives it"),
         "data.tokenizer": _UNREAD,
         "data.{video_key,audio_key}": Refused("prompts hold text and images only", ("videos", "audios")),
-        "data.datagen.{path,name}": _OWN_CLASS,
-        "data.custom_cls.{path,name}": _OWN_CLASS,
+        "data.{datagen.path,datagen.name,sampler.class_path,sampler.class_name}": _OWN_CLASS,
     },
     "Rewards": {
         "{custom_reward_function,sandbox_fusion}.*": Renamed(r"reward.\1.\2"),

@@ -67,7 +67,7 @@ def test_the_launches_load_or_are_refused_with_their_reason(launches):
             load_config(launch)
         except ConfigError as error:
             refused[number] = str(error)
-    assert len(launches) - len(refused) >= 49, refused
+    assert list(refused) == [4, 14], refused
     assert "mtp.enable=True is refused" in refused[4]
     assert "learns nothing from actor_rollout_ref.rollout.n=1" in refused[14]
 
@@ -230,3 +230,12 @@ def test_code_written_for_verl_trains_with_only_its_imports_changed(tmp_path, mo
 def test_a_batch_is_padded_with_its_first_rows(divisor, rows):
     padded, extra = pad_dataproto_to_divisor(DataProto.from_dict({"x": torch.arange(3)}), divisor)
     assert padded["x"].tolist() == rows and unpad_dataproto(padded, extra)["x"].tolist() == [0, 1, 2]
+
+
+def test_gdpo_reads_the_parts_that_the_reward_function_returns(tmp_path, tiny):
+    reward = "def compute_score(solution_str): return {'score': 1, 'odd': sum(map(ord, solution_str)) % 2}"
+    keys = ["algorithm.adv_estimator=gdpo", "+algorithm.gdpo_reward_keys=[odd]", "trainer.total_training_steps=1"]
+    train(tmp_path, tiny(), *keys, trainer=Recording, reward=reward)
+    advantages = Recording.seen["advantages"][:, 0]
+    odd = torch.tensor([parts["odd"] == 1 for parts in Recording.seen["reward_parts"]])
+    assert odd[advantages.argmax()] and not odd[advantages.argmin()] and advantages.max() > 0
