@@ -79,13 +79,16 @@ class GenerationConfig(Config):
             raise ConfigError("Set model.path to a Hugging Face model: a name on the hub, or a folder.")
         if not self.data.output_path.lower().endswith(".parquet") or "://" in self.data.output_path:
             raise ConfigError("Set data.output_path to the local file to write, with a name that ends in .parquet.")
+        if self.data.custom_cls.path:
+            raise ConfigError("Generation copies the rows of a file, so it takes no data.custom_cls.")
         if roles.rollout.n > 1 and not roles.rollout.temperature:
             raise ConfigError(
                 f"At a temperature of 0, all {roles.rollout.n} responses are equal. Set data.n_samples=1."
             )
         _note_unread(
             self,
-            r"(?:algorithm|buffer|critic|reward|warmup)\.|data\.(?:val_|\w+_batch_size)|trainer\.(?:total_|val_|\w+_freq)"
+            r"(?:algorithm|buffer|critic|reward|warmup)\.|trainer\.(?:total_|val_|\w+_freq)"
+            r"|data\.(?:val_|\w+_batch_size|lazy|source_weights|curriculum\.)"
             rf"|{_ARR}\.(?:ref\.|rollout\.val_kwargs|actor\.(?!strategy|fsdp_config|megatron))",
         )
         check_layout(self)
