@@ -84,7 +84,7 @@ _SPELLINGS: dict[str, Fate] = {
     r"trainer\.max_ckpt_to_keep": Renamed("trainer.max_actor_ckpt_to_keep"),
     r"trainer\.resume_path": Renamed("trainer.resume_from_path"),
     r"trainer\.(checkpoint\..+)": Renamed(rf"{_ACTOR}.\1"),
-    r"trainer\.profile_interval|profiler\..+": Ignored("there is no profiler"),
+    r"trainer\.profile_interval|profiler\..+": Ignored("trainer.profile_steps traces steps"),
 }
 _VERL_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft_trainer_engine": {

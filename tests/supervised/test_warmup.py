@@ -28,6 +28,12 @@ def test_a_warm_up_is_sft_and_then_rl_from_its_model(tmp_path, tiny):
 
 
 @pytest.mark.slow
+def test_generation_that_runs_ahead_waits_for_the_warm_up(tmp_path, tiny):
+    run = warmed(tmp_path, tiny(), "trainer.max_staleness=1")
+    assert run.series("step") == [1, 2, 3, 4] and run.series("staleness/max")[0] == 0
+
+
+@pytest.mark.slow
 def test_a_resume_does_not_repeat_the_warm_up(tmp_path, tiny):
     whole = warmed(tmp_path / "whole", tiny(), "trainer.save_freq=1")
     for step in (1, 2, 3):
