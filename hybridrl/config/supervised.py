@@ -61,6 +61,7 @@ _SPELLINGS: dict[str, Fate] = {
     r"model\.(fsdp_config\..+)": Renamed(rf"{_ACTOR}.\1"),
     r"(?:engine\.)?use_remove_padding": Renamed(f"{_MODEL}.use_remove_padding"),
     r"(model\..+)": Renamed(r"actor_rollout_ref.\1"),
+    r"engine\.router_replay\..+": Refused("only RL has a routing to replay", ("disabled",)),
     r"engine\.grad_offload": Renamed(f"{_ACTOR}.megatron.grad_offload"),
     rf"engine\.({_FSDP_KEYS})": Renamed(rf"{_ACTOR}.fsdp_config.\1"),
     r"engine\.(.+)": Renamed(rf"{_ACTOR}.megatron.\1"),

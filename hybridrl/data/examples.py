@@ -8,13 +8,13 @@ from typing import Any
 from hybridrl.config.examples import DPODataConfig, ExamplesConfig, SFTDataConfig
 from hybridrl.data.errors import DataError, column_error
 from hybridrl.data.images import RowImage, read_images
-from hybridrl.data.messages import Message, to_message, to_messages
-from hybridrl.data.rows import _clean, _is_null, _structure
+from hybridrl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, find_column
+from hybridrl.data.messages import Message, from_pairs, to_message, to_messages
+from hybridrl.data.rows import _clean, _is_null, _simple, _structure
 from hybridrl.errors import did_you_mean
 
 # The columns that need no key, in the order in which they are tried.
-_CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
+_PROMPTS = (*(name for name in PROMPT_COLUMNS if name not in (*CHAT_COLUMNS, "text")), *CHAT_COLUMNS)
 _REPLIES = ("completion", "response", "output", "solution", "answer", "target")
 _TRL_REPLIES = ("completion", "chosen")
 
@@ -55,8 +55,7 @@ class _Row:
         raise self.missing(given, setting)
 
     def first(self, *names: str) -> str | None:
-        spelled = {name.strip().lower(): name for name in self.values}
-        return next(filter(None, (name if name in self.values else spelled.get(name.lower()) for name in names)), None)
+        return find_column(self.values, *names) if names else None
 
     def missing(self, name: str, setting: str) -> DataError:
         has = f"The row has: {', '.join(self.values) or 'nothing'}.{did_you_mean(name, self.values)}"
@@ -75,10 +74,10 @@ class _Row:
         value, slots = self.values[column], self.slots if slots is None else slots
         value = self.inside(column, keys) if keys and isinstance(value, dict) else value
         value = value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) else value
-        value = str(value) if type(value) in (int, float) else value
+        value = str(value) if type(value) in (int, float) else _simple(value)
         try:
             if isinstance(value, list):  # A reply may be empty, as a prompt may not.
-                return [to_message(item, number, slots) for number, item in enumerate(value, 1)]
+                return [to_message(item, number, slots) for number, item in enumerate(from_pairs(value) or value, 1)]
             if isinstance(value, str) and not value.strip():
                 return value
             messages = to_messages(value, slots)
@@ -95,7 +94,7 @@ class _Row:
     @property
     def system(self) -> str:
         given = self.config.system_prompt_key
-        own = self.text(self.first(given) if given else self.first("system", "system_prompt"))
+        own = self.text(self.first(given) if given else self.first(*SYSTEM_COLUMNS))
         return own if own.strip() else self.config.system_prompt or ""
 
     def with_system(self, chat: list[Message]) -> list[Message]:
@@ -139,12 +138,12 @@ def _demonstration(row: _Row, config: SFTDataConfig) -> Example:
         paired = row.first("prompt") and row.first("completion")
     if config.text_key:
         return _plain(row)
-    if (config.messages_key or not paired) and (column := row.find("messages_key", _CHATS)):
+    if (config.messages_key or not paired) and (column := row.find("messages_key", CHAT_COLUMNS)):
         chat = row.content(column)
         if isinstance(chat, str) or not any(message["role"] == "assistant" for message in chat):
             raise column_error(row.origin, column, f"expected a chat with an assistant's turn: {reprlib.repr(chat)}.")
         return Example(row.origin, [column], [], [row.with_system(chat)])
-    prompt, reply = row.find("prompt_key", (*_PROMPTS, *_CHATS)), row.find("response_key", _REPLIES)
+    prompt, reply = row.find("prompt_key", _PROMPTS), row.find("response_key", _REPLIES)
     if prompt and reply:
         return _pair(row, _prompt(row, prompt), [row.content(reply, config.response_dict_keys)], [prompt, reply])
     if not paired and row.first("text"):
@@ -186,7 +185,10 @@ def _tokens(row: _Row, column: str) -> Example:
 def _prompt(row: _Row, column: str) -> Content:
     prompt = row.content(column, row.config.prompt_dict_keys)
     if column.lower() == "instruction" and isinstance(prompt, str) and row.text(more := row.first("input")).strip():
-        return f"{prompt}\n\n{row.content(str(more))}"  # Alpaca's layout.
+        prompt = f"{prompt}\n\n{row.content(str(more))}"  # Alpaca's layout.
+    if (more := row.first("history")) and (history := _structure(row.values, row.origin, more, list)):
+        row.values[more] = history
+        return _as_chat(row.content(more), "user") + _as_chat(prompt, "user")
     return prompt
 
 
@@ -200,7 +202,7 @@ def _preference(row: _Row) -> Example:
     chats = [reply for reply in replies if isinstance(reply, list)]
     # Beside whole chats, a column with the prompt only repeats it.
     whole = len(chats) == 2 and all(chat and chat[0]["role"] != "assistant" for chat in chats)
-    if not whole and (column := row.find("prompt_key", (*_PROMPTS, *_CHATS))):
+    if not whole and (column := row.find("prompt_key", _PROMPTS)):
         return _pair(row, _prompt(row, column), replies, [column, *columns])
     if len(chats) == 1 or (chats and not whole):
         raise row.missing("prompt", "prompt_key")

@@ -51,6 +51,7 @@ def shown(tokens):
             {},
             f"{ASKED}[A<|im_end|>]\n",
         ),
+        ({"query": "Q", "output": "A", "history": [["Q", "B"]]}, {}, f"{ASKED}B<|im_end|>\n{REPLIED}"),
         ({"text": "abc"}, {}, "a[bc<|im_end|>]"),
         ({"body": "abcdef"}, dict(text_key="body", max_length=3, truncation="left"), "e[f<|im_end|>]"),
         ({"input_ids": TOKENIZER.encode("abc"), "completion_mask": [0, 0, 1]}, {}, "ab[c]"),
