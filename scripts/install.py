@@ -19,6 +19,8 @@ SETTINGS = [
     ("find-links", "UV_FIND_LINKS", ","),
     ("trusted-host", "UV_INSECURE_HOST", " "),
 ]
+# Without bytecode, each of a run's processes would compile torch for itself under PYTHONDONTWRITEBYTECODE.
+AS_PIP_DOES = {"UV_SYSTEM_CERTS": "1", "UV_INDEX_STRATEGY": "unsafe-best-match", "UV_COMPILE_BYTECODE": "1"}
 OF_PIP_ALONE = {"no-index", "proxy", "client-cert", "require-hashes", "only-binary", "no-binary"}
 
 
@@ -37,7 +39,7 @@ def uv_environment(settings: dict[str, str]) -> dict[str, str]:
     """The user's own settings of uv win."""
     variables = {variable: joint.join(settings[name].split()) for name, variable, joint in SETTINGS if name in settings}
     variables |= {"SSL_CERT_FILE": settings["cert"]} if "cert" in settings else {}
-    return {"UV_SYSTEM_CERTS": "1", "UV_INDEX_STRATEGY": "unsafe-best-match", **variables, **os.environ}  # pip's way.
+    return {**AS_PIP_DOES, **variables, **os.environ}
 
 
 def main(arguments: list[str]) -> int:

@@ -25,7 +25,7 @@ use_venv() {
 
 # vLLM and SGLang each pin a torch of their own, so each gets an environment. Further arguments go to the installer.
 use_engine_venv() {
-    UV_COMPILE_BYTECODE=1 use_environment "${HYBRIDRL_VENV:-$ROOT/.venv}-$1" "$1" --editable ".[$1,test-base]" "${@:2}"
+    use_environment "${HYBRIDRL_VENV:-$ROOT/.venv}-$1" "$1" --editable ".[$1,test-base]" "${@:2}"
 }
 
 # Its place, a name for what is installed, and the installer's arguments, with paths from the checkout's root.
