@@ -1,7 +1,10 @@
 """The command line that `main_ppo` and every recipe share."""
 
+import itertools
 import logging
+import os
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +29,25 @@ With no data.train_files it runs the quick start. The keys have verl's names:
   custom_reward_function.path=reward.py
   trainer.n_gpus_per_node=2 trainer.dry_run=true
 
-  --keys   list every key with its default and meaning"""
+  --keys [WORD]   list every key, or those that mention WORD, with its default and meaning"""
+
+
+def command_name() -> str:
+    """How this program was started."""
+    if sys.argv[0].startswith("hybridrl "):
+        return sys.argv[0]
+    module = getattr(sys.modules["__main__"].__spec__, "name", None)
+    return f"python -m {module}" if module else f"python {sys.argv[0]}"
+
+
+def _show_keys(text: str, words: Sequence[str]) -> None:
+    if words:
+        entries = re.findall(r"^\S.*(?:\n .*)*", text, re.MULTILINE)
+        text = "\n".join(entry for entry in entries if all(word.lower() in entry.lower() for word in words))
+    try:
+        print(text or f"No key mentions {' and '.join(words)}.", flush=True)
+    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _resolved(kind: type | str) -> Any:
@@ -47,8 +68,7 @@ def run(
     """
     argv = sys.argv[1:] if argv is None else argv
     if {"-h", "--help"} & set(argv):
-        module = getattr(sys.modules["__main__"].__spec__, "name", None)
-        print(usage.format(command=f"python -m {module}" if module else f"python {sys.argv[0]}"))
+        print(usage.format(command=command_name()))
         return
     logging.basicConfig(format="%(message)s")
     try:
@@ -56,9 +76,16 @@ def run(
         from hybridrl.config.reference import describe_keys
 
         if "--keys" in argv:
-            print(describe_keys(_resolved(schema or Config)))
+            words = itertools.takewhile(re.compile(r"\w[\w.]*").fullmatch, argv[argv.index("--keys") + 1 :])
+            _show_keys(describe_keys(_resolved(schema or Config)), list(words))
             return
         config = load_config(argv, files=files, schema=_resolved(schema or Config))
+        if (trainer is None or isinstance(trainer, str)) and not config.trainer.dry_run:
+            from hybridrl.trainer.first_checks import check_first_prompt, check_names
+
+            check_names(config)
+            if trainer is None:
+                check_first_prompt(config)
         _resolved(trainer or "hybridrl.trainer.ppo.PPOTrainer")(config).fit()
     except HybridRLError as error:
         redaction.remember(word.partition("=")[::2] for word in argv)

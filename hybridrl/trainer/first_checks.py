@@ -1,0 +1,95 @@
+"""Mistakes that show before a back end is imported, which takes seconds."""
+
+import os
+from pathlib import Path
+
+from hybridrl import redaction
+from hybridrl.config import Config, ConfigError
+from hybridrl.config.offline import EvaluationConfig
+from hybridrl.data.errors import DataError, first_line
+from hybridrl.data.readers import check_files, is_file, read_records
+from hybridrl.data.rows import parse_row
+from hybridrl.errors import HybridRLError, did_you_mean
+
+_HUB_SECONDS = 10
+
+
+def check_names(config: Config) -> None:
+    """That the files and models that the config names exist."""
+    data = config.data
+    if not data.custom_cls.path:  # A class of the user's may take any names.
+        first = "data.path" if r"data\.path" in config.fates else "data.train_files"
+        for key, files in ((first, data.train_files), ("data.val_files", data.val_files)):
+            missing = [file for file in files or () if not os.path.exists(os.path.expanduser(file))]
+            check_files(filter(is_file, missing), key)
+    if (reward := config.reward.custom_reward_function.path) and not (file := Path(reward).absolute()).is_file():
+        hint = did_you_mean(file.name, [sibling.name for sibling in file.parent.glob("*.py")])
+        raise ConfigError(f"custom_reward_function.path: there is no file {file}.{hint}")
+    if isinstance(config, EvaluationConfig):
+        return
+    roles, reward_model = config.actor_rollout_ref, config.reward.reward_model
+    models = {roles.model.path: "actor_rollout_ref.model.path"}
+    if config.uses_critic:
+        models.setdefault(config.critic.model.path, "critic.model.path")
+    if reward_model.enable:
+        models.setdefault(reward_model.model.path, "reward_model.model.path")
+    # The run's own variables, such as a token, are not in force yet.
+    ask_hub = not any(name.startswith(("HF_", "HUGGING_FACE_")) for name in config.trainer.env_vars)
+    ask_hub &= os.environ.get("HYBRIDRL_USE_MODELSCOPE", "").lower() not in ("true", "1")
+    for path, key in models.items():
+        if path and (problem := _model_problem(path, ask_hub)):
+            raise HybridRLError(f"{key}={path}: {problem}")
+
+
+def check_first_prompt(config: Config) -> None:
+    """A column that is misnamed shows in any row."""
+    data, file = config.data, config.data.train_files[0]
+    if data.custom_cls.path or data.skip_bad_rows or data.train_max_samples > 0 or not is_file(file):
+        return
+    origin, record = next(read_records([file], "data.train_files", "train"))
+    errors = []
+    for with_images in (False, True):  # Only the model knows which.
+        try:
+            parse_row(record, origin, data, with_images)
+        except DataError as error:
+            errors.append(str(error))
+    if len(errors) == 2 and errors[0] == errors[1]:
+        raise DataError(errors[0])
+
+
+def _model_problem(path: str, ask_hub: bool) -> str | None:
+    if (folder := Path(path)).is_dir():
+        inside = [*folder.glob("actor/huggingface"), *folder.glob("global_step_*/actor/huggingface")]
+        if inside and not (folder / "config.json").exists():
+            return f"this is a run's folder. Its model is in {max(inside, key=os.path.getmtime)}"
+        return None
+    if folder.is_file():
+        return "this is a file. Name the folder that holds config.json and the weights."
+    if path.startswith(("/", ".", "~")) or path.count("/") > 1:
+        return f"there is no such folder.{did_you_mean(folder.name, [other.name for other in folder.parent.glob('*')])}"
+    return _hub_problem(path) if ask_hub else None
+
+
+def _hub_problem(name: str) -> str | None:
+    """One question, where the hub's client would try for half a minute and then blame the connection for anything."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    try:
+        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
+            get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_HUB_SECONDS)
+    except errors.HFValidationError:
+        return "this is neither a folder nor a name on the Hugging Face hub, which has the form OWNER/NAME."
+    except errors.OfflineModeIsEnabled:
+        return "this is no folder, the model has not been downloaded, and HF_HUB_OFFLINE is set."
+    except errors.GatedRepoError:
+        return "this model is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN."
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code in (401, 403, 404):
+            return "this is no folder, and the hub has no such model. Check the name; a private one needs HF_TOKEN."
+    except Exception as error:  # Its HTTP library differs between versions. Other faults may pass, and get retried.
+        if type(error).__name__.startswith(("Connect", "Proxy")):
+            return (
+                f"cannot reach {redaction.hide(constants.ENDPOINT)} to download it ({first_line(error)}). "
+                "Check the network, set HF_ENDPOINT to a mirror, or name a folder."
+            )
+    return None
