@@ -8,10 +8,11 @@ from pathlib import Path
 
 from hybridrl import redaction
 from hybridrl.errors import HybridRLError
+from hybridrl.trainer.cli import command_name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m hybridrl.trainer.main_export", description=__doc__)
+    parser = argparse.ArgumentParser(command_name(), description=__doc__)
     parser.add_argument("checkpoint", help="a global_step_N folder, or a run's folder for its last one; also as a URL")
     parser.add_argument("target", type=Path, help="the folder to make")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint")

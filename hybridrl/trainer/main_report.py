@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hybridrl import redaction
 from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.trainer.cli import command_name
 from hybridrl.trainer.report.charts import Line, picture
 from hybridrl.trainer.report.curves import REWARD
 from hybridrl.trainer.report.page import render
@@ -15,7 +16,7 @@ from hybridrl.trainer.report.troubles import troubles
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m hybridrl.trainer.main_report", description=__doc__)
+    parser = argparse.ArgumentParser(command_name(), description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, a folder of runs, or a metrics.jsonl")
     parser.add_argument("-o", "--output", type=Path, default="report.html", help="an .html (report.html) or .svg file")
     parser.add_argument(

@@ -51,7 +51,7 @@ def test_an_engine_that_is_missing_or_of_another_version_says_what_to_install(na
         check_installed(engine, str(tmp_path / "python"))
     (bare := tmp_path / "bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS "$@"\n')
     bare.chmod(0o755)
-    with pytest.raises(ConfigError, match=rf'has no {name}\. .*pip install -e "\.\[{name}\]"'):
+    with pytest.raises(ConfigError, match=rf"has no {name}\. .*pip install .*\[{name}\]"):
         check_installed(engine, str(bare))
 
 

@@ -14,7 +14,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 
 import hybridrl
-from hybridrl.errors import ConfigError
+from hybridrl.errors import ConfigError, install_command
 from hybridrl.rollout.server.adapter import EngineAdapter
 from hybridrl.single_controller.janitor import Janitor
 
@@ -40,8 +40,8 @@ def check_installed(engine: type[EngineAdapter], python: str | None) -> None:
         raise ConfigError(f"actor_rollout_ref.rollout.python: cannot run {python} ({error.strerror}).") from None
     if found.returncode:
         raise ConfigError(
-            f'{python} has no {engine.name}. In the checkout, run: pip install -e ".[{engine.name}]", or name another '
-            "environment's Python in actor_rollout_ref.rollout.python."
+            f"{python} has no {engine.name}. Name another environment's Python in actor_rollout_ref.rollout.python, or "
+            f"leave that unset and run: {install_command(engine.name)}"
         )
     check_version(engine, found.stdout.split()[-1], python)
 
