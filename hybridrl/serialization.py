@@ -5,6 +5,8 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from datetime import date, datetime, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from hybridrl.errors import HybridRLError
 
 MAX_DEPTH = 64
+_MOMENTS: dict[str, Any] = {"datetime": datetime, "date": date, "time": time}  # As parquet files and databases give.
 
 
 class FormatError(HybridRLError):
@@ -57,7 +60,7 @@ def loads(data: bytes, source: str, *, kind: str, version: int) -> Any:
 def _reading(source: Any, kind: str) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, KeyError, ValueError, TypeError, RecursionError) as error:
+    except (SafetensorError, KeyError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"{source} is damaged or is not a saved {kind}; pickles are never read ({error}).") from None
 
 
@@ -100,6 +103,10 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor], where: str, depth: int
         return value
     elif isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
+    elif kind := next((name for name, cls in _MOMENTS.items() if isinstance(value, cls)), None):
+        return {"moment": value.isoformat(), "kind": kind}
+    elif isinstance(value, Decimal):
+        return {"decimal": str(value)}
     elif isinstance(value, list | tuple):
         items = [child(item, i) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
@@ -122,6 +129,10 @@ def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return array[0] if shape is None else array.reshape(shape)
         case {"bytes": text}:
             return base64.b64decode(text)
+        case {"moment": text, "kind": kind}:
+            return _MOMENTS[kind].fromisoformat(text)
+        case {"decimal": text}:
+            return Decimal(text)
         case {"tuple": items}:
             return tuple(_decode(items, tensors))
         case {"dict": pairs}:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MAX_KEY_LENGTH = 500
-MAX_NOTE_BYTES = 1 << 20
+MAX_NOTE_BYTES = 16 << 20  # A curriculum's state has a byte for each prompt.
 MAX_EXPERIENCE_BYTES = 900 << 20  # SQLite and PostgreSQL end at about 1 GB.
 _LONGEST_POLL, _LONGEST_RETRY = 0.1, 5.0
 
