@@ -42,9 +42,8 @@ class Waiting(AgentLoop):
         return sum(map(ord, str(first.message["content"]) + str(last.message["content"]))) % 97 / 97  # Dense.
 
 
-def step_seconds(median: float, staleness: int, steps: int, overrides: list[str]) -> tuple[float, float]:
+def step_seconds(median: float, staleness: int, warm_up: int, steps: int, overrides: list[str]) -> tuple[float, float]:
     """The mean over whole steps, and the share of it for which the trainer waits."""
-    warm_up = 1 + staleness  # These batches all begin at once, which no later ones do.
     with tempfile.TemporaryDirectory() as folder:
         rows = ({"prompt": f"What is {number} + {number % 7}?"} for number in range(100, 1100))
         Path(folder, "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -81,9 +80,12 @@ def main() -> None:
         + "|---" * 6
         + "|"
     )
-    median = 0.0
+    median, warm_up = 0.0, 1 + args.staleness  # Those batches all begin at once, which no later ones do.
     for _ in range(2):
-        found = {bound: step_seconds(median, bound, args.steps, args.overrides) for bound in (0, args.staleness)}
+        found = {
+            bound: step_seconds(median, bound, warm_up if median or bound else 1, args.steps, args.overrides)
+            for bound in (0, args.staleness)
+        }
         for bound, (seconds, waits) in found.items():
             rate, ratio = PROMPTS * SAMPLES * 3600 / seconds, found[0][0] / seconds
             print(f"| {median:.1f} s | {bound} | {seconds:.1f} | {waits:.0%} | {rate:,.0f} | {ratio:.2f} |", flush=True)

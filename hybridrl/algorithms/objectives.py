@@ -11,10 +11,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridrl.algorithms.config import ActorLossConfig, CriticLossConfig
+from hybridrl.algorithms.config import ActorLossConfig, CriticLossConfig, RolloutCorrectionConfig
 from hybridrl.algorithms.kl import get_kl_estimator, k3
 from hybridrl.algorithms.masked import MAX_LOG_RATIO, agg_loss, at_least_one, clean, masked_mean
 from hybridrl.algorithms.registries import ENTROPY_LOSSES, KL_ESTIMATORS, POLICY_LOSSES
+from hybridrl.algorithms.rollout_correction import bounded
 
 Metrics = dict[str, Tensor]
 _READ_BY_LOSSES = (POLICY_LOSSES, KL_ESTIMATORS, ENTROPY_LOSSES)
@@ -96,6 +97,29 @@ class ActorLoss:
             means["actor/policy_kl"] = masked_mean(k3(old_log_prob, current, cap=torch.inf), mask)
             means["actor/ratio_mean"] = masked_mean((current - old_log_prob).clamp(max=MAX_LOG_RATIO).exp(), mask)
         return _additive(loss, sums, means, mask, info)
+
+
+class WeightingLoss(ActorLoss):
+    """It works out each token's importance weight itself, so that a step's first update needs no pass before it."""
+
+    def __init__(self, config: ActorLossConfig, correction: RolloutCorrectionConfig) -> None:
+        super().__init__(config)
+        self._correction = correction
+        self.columns += ("rollout_log_probs",)
+
+    def __call__(
+        self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor], info: Mapping[str, Any]
+    ) -> tuple[Tensor, Metrics]:
+        mask = batch["response_mask"].bool()
+        old = batch["old_log_probs"] if "old_log_probs" in batch else outputs["log_probs"].detach()
+        ratio = clean(old - batch["rollout_log_probs"], mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+        weights = bounded(self._correction, ratio)
+        loss, metrics = super().__call__(outputs, dict(batch.items()) | {"rollout_is_weights": weights}, info)
+        means = {
+            "rollout_corr/rollout_is_mean": masked_mean(weights, mask),
+            "rollout_corr/rollout_is_oob_ratio": masked_mean(weights != ratio, mask),
+        }
+        return _additive(loss, metrics, means, mask, info)
 
 
 def update_verdict(config: ActorLossConfig, metrics: Mapping[str, Any]) -> Literal["step", "skip", "stop"]:

@@ -71,6 +71,11 @@ def rejection_rules(config: RolloutCorrectionConfig) -> list[Rule]:
     return rules
 
 
+def bounded(config: RolloutCorrectionConfig, ratio: Tensor) -> Tensor:
+    low, high = weight_bounds(config)
+    return ratio.clamp(max=high) if low is None else clean(ratio, (ratio >= low) & (ratio <= high))
+
+
 def importance_weights(
     config: RolloutCorrectionConfig, old_log_probs: Tensor, rollout_log_probs: Tensor, response_mask: Tensor
 ) -> tuple[Tensor, dict[str, float]]:
@@ -80,8 +85,7 @@ def importance_weights(
     if config.rollout_is == "sequence":
         log_ratio, counted = log_ratio.sum(-1, keepdim=True), mask.any(-1, keepdim=True)
     ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    low, high = weight_bounds(config)
-    weights = ratio.clamp(max=high) if low is None else clean(ratio, (ratio >= low) & (ratio <= high))
+    weights = bounded(config, ratio)
     mean, mean_square = masked_mean(weights, counted).item(), masked_mean(weights.square(), counted).item()
     metrics = {
         "rollout_corr/rollout_is_mean": mean,

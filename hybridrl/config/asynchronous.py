@@ -124,6 +124,10 @@ def _settle_buffered(config: "Config") -> None:
             raise ConfigError(f"trainer.mode={trainer.mode} needs a buffer that programs share: sql or file.")
         if rollout.sync.transport not in ("auto", "checkpoint"):
             raise ConfigError("Separate programs pass weights as files: set rollout.sync.transport=checkpoint.")
+    if trainer.max_staleness and (rollout.name, rollout.sync.transport) == ("native", "ipc"):
+        raise ConfigError("A native rollout that generates beside the actor takes no rollout.sync.transport=ipc.")
+    if trainer.offline and buffer.strategy == "fifo":
+        buffer.strategy = "lfu"  # The same order, but a pass ends before the next begins.
     if trainer.mode == "train":
         rollout.enable_resource_pool = False  # That pool is the explorer's.
         if trainer.best_needs_validation:

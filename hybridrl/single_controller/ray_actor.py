@@ -59,7 +59,13 @@ class HostActor:
         return address, self._socket.getsockname()[1]
 
     def start(
-        self, rank: int, places: list[tuple[str, int]], device: str, timeout: float, variables: dict[str, str]
+        self,
+        rank: int,
+        places: list[tuple[str, int]],
+        device: str,
+        timeout: float,
+        variables: dict[str, str],
+        rivals: int,
     ) -> None:
         for name, value in variables.items():
             os.environ.setdefault(name, value)
@@ -76,7 +82,7 @@ class HostActor:
             )
 
         self._host = Host(rank, len(places), device, open_store, timeout, places[rank][0])
-        self._host.compute.submit(torch.set_num_threads, compute_threads(len(neighbours))).result()
+        self._host.compute.submit(torch.set_num_threads, compute_threads(len(neighbours) + rivals)).result()
 
     def call(self, role: str, method: str, call: Call) -> Any:
         return self._finish(role, method, self._host.compute.submit(self._host.call, role, method, call).result)

@@ -30,6 +30,7 @@ class RayResourcePool(ResourcePool):
         placement_timeout: Seconds to wait for a cluster to have room, or to grow.
         collective_timeout: Seconds that a rank waits for the others in a collective.
         call_timeout: Seconds after which a call counts as hung.
+        rivals: Workers of other pools that compute on a node at the same time, and so get a share of its cores.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class RayResourcePool(ResourcePool):
         placement_timeout: float = 300,
         collective_timeout: float = 600,
         call_timeout: float | None = None,
+        rivals: int = 0,
     ) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -71,7 +73,7 @@ class RayResourcePool(ResourcePool):
             _collect("A worker", dict(enumerate(actor.inherit.remote(inheritance) for actor in self._actors)))
             places = _collect("A worker", dict(enumerate(actor.locate.remote() for actor in self._actors)))
             settings = places, device, collective_timeout, self._nccl_switches() if device == "cuda" else {}
-            started = [actor.start.remote(rank, *settings) for rank, actor in enumerate(self._actors)]
+            started = [actor.start.remote(rank, *settings, rivals) for rank, actor in enumerate(self._actors)]
             _collect("A worker", dict(enumerate(started)))
         except BaseException:
             self.close()

@@ -19,7 +19,7 @@ class Draws:
         self._lock = threading.Lock()
         self._flying: dict[int, list[Draw]] = defaultdict(list)
         self._again: list[Draw] = []
-        self._closed = False
+        self._closed, self._first = False, sampler.state_dict()
 
     def take(self, batch: int) -> Draw:
         with self._lock:
@@ -40,8 +40,9 @@ class Draws:
             self._flying.pop(batch, None)
 
     def close(self) -> None:
-        """The sampler outlives a loss of workers, so threads from before it must leave it alone."""
+        """The sampler outlives a loss of workers, so it goes back to its start, and old threads leave it alone."""
         with self._lock:
+            self._sampler.load_state_dict(self._first)
             self._closed = True
 
     def state_dict(self) -> dict[str, Any]:

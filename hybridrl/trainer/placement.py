@@ -117,7 +117,10 @@ class Placement:
             "collective_timeout": self._config.actor_rollout_ref.nccl_timeout,
             "call_timeout": trainer.call_timeout,
         }
-        pool = self._stack.enter_context(RayResourcePool(shape, trainer.device, **timeouts))
+        # Pools take turns, and so may each use every core, unless generation overlaps training.
+        overlap = trainer.max_staleness and trainer.mode == "both" and not self.on_cluster
+        rivals = self.workers + workers_on_own_pools(self._config) - sum(shape) if overlap else 0
+        pool = self._stack.enter_context(RayResourcePool(shape, trainer.device, rivals=rivals, **timeouts))
         self._stack.callback(self._write_timeline)  # Before the workers end, with their last events.
         if self.on_cluster:
             require_shared(pool, trainer.default_local_dir, "trainer.default_local_dir")

@@ -1,14 +1,16 @@
 """The one training loop. A recipe overrides one of its small methods, or registers a function."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
+from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss, estimator_inputs
 from hybridrl.algorithms.episodes import Episodes
-from hybridrl.buffer import Pipeline, open_buffer
+from hybridrl.algorithms.objectives import WeightingLoss
+from hybridrl.buffer import Buffer, Pipeline
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
 from hybridrl.config.asynchronous import is_buffered
 from hybridrl.config.plan import describe_plan
@@ -20,7 +22,7 @@ from hybridrl.resharding.published import Publisher
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.single_controller import WorkerGroup
 from hybridrl.trainer.agents import Agents
-from hybridrl.trainer.asynchronous.meeting import weights_folder
+from hybridrl.trainer.asynchronous.meeting import joined, weights_folder
 from hybridrl.trainer.asynchronous.programs import PROGRAMS, move_to_subfolder
 from hybridrl.trainer.asynchronous.source import BufferSource, offline_steps
 from hybridrl.trainer.background import in_background
@@ -171,6 +173,7 @@ class PPOTrainer(Trainer):
 
     def _prepare(self, placement: Placement, stack: ExitStack) -> None:
         config, manager = self.config, self.config.reward.reward_manager
+        self._weigh_in_the_loss()
         Pipeline(config.buffer)  # It checks the operators and their arguments.
         self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
         self.agents = Agents(config, self.tokenizer, stack)
@@ -189,25 +192,26 @@ class PPOTrainer(Trainer):
             stack.callback(self._rules.close)
             self._rules.wait_ready()
 
+    def _weigh_in_the_loss(self) -> None:
+        """Stale tokens' weights need the old log-probs. If only the loss reads either, that is one pass less."""
+        algorithm, actor = self.config.algorithm, self.config.actor_rollout_ref.actor
+        correction = algorithm.rollout_correction
+        by_token = correction.rollout_is == "token" and not correction.rollout_is_batch_normalize
+        stock = type(self.actor_loss) is ActorLoss and type(self.advantages) is AdvantagePipeline
+        unread = not correction.bypass_mode and "rollout_is_weights" not in estimator_inputs(algorithm)
+        if self.config.trainer.max_staleness and actor.skip_old_log_prob and by_token and stock and unread:
+            unweighted = replace(algorithm, rollout_correction=replace(correction, rollout_is=None))
+            self.advantages = AdvantagePipeline(unweighted, self.config.data.max_response_length)
+            self.actor_loss = WeightingLoss(actor, correction)
+
     def _train(self, placement: Placement) -> None:
         config, mode = self.config, self.config.trainer.mode
         if mode in PROGRAMS:
             return PROGRAMS[mode](self, placement)
-        self.init_workers(placement)
-        self.resharding: Replicas | Publisher
-        self.source: ExperienceSource
-        generated = None
-        if mode == "train":
-            self.resharding = Publisher(config, self.actor_rollout, weights_folder(config, self.run_folder))
-        else:
-            self.resharding = Replicas(config, placement, self.actor_rollout)
-            self.source = generated = self.start_generating(placement, self.resharding)
         with ExitStack() as stack:
-            if is_buffered(config):
-                buffer = stack.enter_context(closing(open_buffer(config.buffer, self.run_folder)))
-                self.source = BufferSource(
-                    config, buffer, self.actor_rollout, self.resharding, generated, self.recorder
-                )
+            buffer = stack.enter_context(joined(config, self.run_folder)) if is_buffered(config) else None
+            self.init_workers(placement)
+            generated = self._connect(placement, buffer)
             states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
             roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
             self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
@@ -216,6 +220,21 @@ class PPOTrainer(Trainer):
             first = config.warmup.steps
             stack.enter_context(self.source.running(max(0, self.global_step - first), self.total_steps - first))
             Schedule(self, config.trainer, validates=bool(self.prompts.val and generated)).run()
+
+    def _connect(self, placement: Placement, buffer: Buffer | None) -> SyncSource | None:
+        """Settle where the weights go and the batches come from. Returns what generates in this program."""
+        config, actor, generated = self.config, self.actor_rollout, None
+        self.resharding: Replicas | Publisher
+        self.source: ExperienceSource
+        if buffer and config.trainer.mode == "train":
+            self.resharding = Publisher(config, actor, weights_folder(config, self.run_folder, buffer))
+        else:
+            self.resharding = Replicas(config, placement, actor)
+            self.source = generated = self.start_generating(placement, self.resharding)
+        if buffer:
+            restarted = self.checkpoints.begun
+            self.source = BufferSource(config, buffer, actor, self.resharding, generated, self.recorder, restarted)
+        return generated
 
     def start_generating(self, placement: Placement, rollouts: Replicas) -> SyncSource:
         config, model = self.config, self.config.actor_rollout_ref.model

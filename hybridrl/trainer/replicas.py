@@ -60,13 +60,15 @@ class Replicas(ReshardingManager):
                     return batch
 
     def _await_health(self) -> int:
-        if threading.current_thread() is self._owner:
+        owns = threading.current_thread() is self._owner
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: owns or self._closed or not self._failure)
+                if self._closed:
+                    raise RolloutFailure("The run has ended.")
+                if not self._failure:
+                    return self.replaced
             self.repair()
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or not self._failure)
-            if self._closed:
-                raise RolloutFailure("The run has ended.")
-            return self.replaced
 
     def _kept(self, batch: DataProto) -> DataProto:
         """What a replica has stored is lost with it."""
@@ -124,7 +126,10 @@ class Replicas(ReshardingManager):
 
     def _replace(self, failure: RolloutFailure) -> None:
         server_only = failure.cause == "RolloutLost"
-        if self.replaced >= self.config.trainer.max_restarts or not (server_only or self.rollouts is not self._actor):
+        shared = self.rollouts is self._actor or any(
+            group.pool is self.rollouts.pool and group is not self.rollouts for group in self._placement.groups
+        )
+        if self.replaced >= self.config.trainer.max_restarts or (shared and not server_only):
             raise failure
         with self._changed:
             self.replaced += 1
@@ -157,12 +162,11 @@ class Subscribers(Replicas):
 
     def connect(self, rollouts: WorkerGroup) -> None:
         self.rollouts = rollouts
-        self._held: list[str] = []
+        self._has_base = False
 
     def _send(self) -> None:
         version, updates = self.publication
-        for name in updates:
-            if name not in self._held:
-                load_update(self.config, self.rollouts, self._folder / name, version)
+        for name in updates[-1:] if self._has_base else updates:  # A restarted trainer's frozen weights are the same.
+            load_update(self.config, self.rollouts, self._folder / name, version)
         on_rollout(self.rollouts.wake_rollout)
-        self._held, self.version = updates, version
+        self._has_base, self.version = True, version

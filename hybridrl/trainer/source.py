@@ -44,7 +44,7 @@ class SyncSource:
 
     def __init__(self, config: Config, prompts: Prompts, collector: Collector, recorder: Recorder) -> None:
         self.config, self.collector, self.recorder = config, collector, recorder
-        self.dataset, self.sampler = prompts.train, prompts.sampler
+        self.prompts, self.dataset, self.sampler = prompts, prompts.train, prompts.sampler
         self.draws = Draws(self.sampler, config.trainer.explorer_rank, max(1, config.trainer.explorers))
         self.batches = 0
 

@@ -57,6 +57,7 @@ class _Warmup:
         with trainer.recorder.timed("update_actor"):
             batch, lr = self.examples.batch(positions), options.optim.lr_at(step, options.steps)
             metrics = update_on(batch, trainer.actor_rollout, SFTLoss(options), lr)
-        with trainer.recorder.timed("update_weights"):
-            trainer.resharding.sync()
+        if trainer.config.trainer.mode != "train":  # There it would only write weights that no one reads.
+            with trainer.recorder.timed("update_weights"):
+                trainer.resharding.sync()
         return metrics | {"train/epoch": epoch}

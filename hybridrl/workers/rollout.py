@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,10 @@ class RolloutHost(Worker):
     @functools.cached_property
     def _tickets(self) -> dict[str, Ticket]:
         return {}
+
+    @functools.cached_property
+    def _unheard(self) -> deque[tuple[str, list[tuple[int, str]]]]:
+        return deque(maxlen=16)
 
     def start_rollout(self, lora_rank: int = 0) -> None:
         roles, data = self.config.actor_rollout_ref, self.config.data
@@ -124,7 +129,11 @@ class RolloutHost(Worker):
         ticket = self._tickets[name] = Ticket(prompts["seed"].tolist(), rows, abort)
         try:
             results = await asyncio.gather(*ticket.rows)
-            return results, ticket.ranks() if prompts.meta_info.get("ranked") else None
+            if not prompts.meta_info.get("ranked"):
+                return results, None
+            # The driver must hear of every row, to know when the other replicas may stop.
+            self._unheard.append((name, self._told(await ticket.news(hurry=True))))
+            return results, ticket.ranks()
         finally:
             if self._tickets.get(name) is ticket:
                 del self._tickets[name]
@@ -134,7 +143,13 @@ class RolloutHost(Worker):
     @register(Dispatch.ONE_TO_ALL)
     async def finished_rows(self, ticket: str, hurry: bool) -> list[tuple[int, str]]:
         """The seed and text of the rows that have finished since the last call. An episode's text is left out."""
-        news = await self._tickets[ticket].news(hurry) if ticket in self._tickets else []
+        if ticket in self._tickets:
+            return self._told(await self._tickets[ticket].news(hurry))
+        rows = next((rows for name, rows in self._unheard if name == ticket), [])
+        told, rows[:] = rows[:], []
+        return told
+
+    def _told(self, news: list[tuple[int, Any]]) -> list[tuple[int, str]]:
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=True)
         return [(seed, decode(row.token_ids) if isinstance(row, GenerationResult) else "") for seed, row in news]
 

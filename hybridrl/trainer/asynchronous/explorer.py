@@ -14,7 +14,7 @@ from hybridrl.columns import blocks
 from hybridrl.config import Config
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
-from hybridrl.trainer.asynchronous.meeting import POLL_SECONDS, TRAINER, explorer_name
+from hybridrl.trainer.asynchronous.meeting import POLL_SECONDS, TRAINER, digest, explorer_name
 from hybridrl.trainer.background import in_background
 from hybridrl.trainer.metrics import Metrics, Recorder
 from hybridrl.trainer.source import PATIENCE, SyncSource
@@ -42,7 +42,7 @@ class Explorer:
         self._at_once = min(_MOST_AT_ONCE, trainer.lead // self._stride + 1)
         self._flying: deque[tuple[int, Future[Made]]] = deque()
         self._wake, self._stopped = threading.Event(), False
-        self._idle = 0.0
+        self._idle, self._data = 0.0, digest(source.prompts.identity())
 
     def run(
         self,
@@ -82,9 +82,10 @@ class Explorer:
         """The next batch. A new buffer has no position, and then the trainer's checkpoint gives it."""
         origin = notes[TRAINER]["origin"]
         known = filter(None, [notes.get(self.name), origin["positions"].get(self.name)])
-        if position := max(known, key=lambda position: position["batches"], default=None):
+        position = max(known, key=lambda position: position["batches"], default={"batches": 0})
+        if "sampler" in position and position.get("data", self._data) == self._data:  # New data starts afresh.
             self._source.draws.load_state_dict(position)
-        after = position["batches"] if position else origin["step"]
+        after = max(position["batches"], origin["step"])
         return after + 1 + (self._rank - after) % self._stride
 
     def _make(self, number: int) -> Made:
@@ -99,7 +100,7 @@ class Explorer:
         number, made = self._flying[0]
         experiences, metrics = made.result()
         self._source.draws.finish(number)
-        position = {**self._source.draws.state_dict(), "batches": number}
+        position = {**self._source.draws.state_dict(), "batches": number, "data": self._data}
         metrics = metrics | {"timing_s/explorer_idle": self._idle}
         experiences[0].rows.meta_info[REPORT] = {"name": self.name, "position": position, "metrics": metrics}
         if not self._buffer.write(experiences, {self.name: position}):

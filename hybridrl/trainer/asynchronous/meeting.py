@@ -1,16 +1,19 @@
 """What a trainer and its explorers tell each other, through their buffer's notes."""
 
+import hashlib
+import json
 import logging
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from hybridrl.buffer import Buffer
+from hybridrl.buffer import Buffer, open_buffer
 from hybridrl.config import Config
+from hybridrl.config.fields import values_of
 from hybridrl.errors import HybridRLError
 
 logger = logging.getLogger(__name__)
@@ -25,8 +28,24 @@ def explorer_name(rank: int) -> str:
     return f"explorer_{rank}"
 
 
-def weights_folder(config: Config, run_folder: Path) -> Path:
-    return Path(config.actor_rollout_ref.rollout.sync.folder or run_folder, "weights").expanduser().resolve()
+def weights_folder(config: Config, run_folder: Path, buffer: Buffer) -> Path:
+    shared = config.actor_rollout_ref.rollout.sync.folder  # Other runs may use it too.
+    return (
+        Path(shared, f"weights_{buffer.state_dict()['identity']}").expanduser().resolve()
+        if shared
+        else run_folder / "weights"
+    )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def recipe_digest(config: Config) -> str:
+    """Of all that decides what experience is made. A run without a checkpoint has no other way to know its own."""
+    roles, scorer = config.actor_rollout_ref, Path(config.custom_reward_function.path or "")
+    sections = [values_of(section) for section in (config.data, config.reward, roles.model, roles.rollout)]
+    return digest([sections, scorer.read_bytes() if scorer.is_file() else None])
 
 
 def terms(config: Config) -> dict[str, Any]:
@@ -50,7 +69,20 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def heartbeat(buffer: Buffer, name: str, timeout: float) -> Iterator[None]:
+def joined(config: Config, run_folder: Path) -> Iterator[Buffer]:
+    """The run's buffer, in which this program gives signs of life if others share it."""
+    trainer = config.trainer
+    name = explorer_name(trainer.explorer_rank) if trainer.mode == "explore" else TRAINER
+    alone = trainer.mode == "both" or trainer.offline
+    with (
+        open_buffer(config.buffer, run_folder) as buffer,
+        nullcontext() if alone else _heartbeat(buffer, name, trainer.sync_timeout),
+    ):
+        yield buffer
+
+
+@contextmanager
+def _heartbeat(buffer: Buffer, name: str, timeout: float) -> Iterator[None]:
     """From a thread of its own, so that a side that is only slow is waited for."""
     ended = threading.Event()
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from hybridrl.buffer import Buffer, open_buffer
+from hybridrl.buffer import Buffer
 from hybridrl.config import Config, ConfigError
 from hybridrl.resharding.published import Publication
 from hybridrl.trainer.asynchronous.explorer import Explorer
@@ -15,7 +15,7 @@ from hybridrl.trainer.asynchronous.meeting import (
     Vigil,
     differences,
     explorer_name,
-    heartbeat,
+    joined,
     terms,
     weights_folder,
 )
@@ -45,18 +45,19 @@ def explore(run: "PPOTrainer", placement: Placement) -> None:
     config, folder = run.config, run.checkpoints.folder
     name, timeout = explorer_name(config.trainer.explorer_rank), config.trainer.sync_timeout
     folder.begin(folder.history())
-    with closing(open_buffer(config.buffer, run.run_folder)) as buffer, heartbeat(buffer, name, timeout):
+    with joined(config, run.run_folder) as buffer:
         trainer = Vigil(TRAINER, "trainer.mode=train", timeout)
         note = _meet(run, buffer, trainer, name)
         if note["done"]:
             return say("The trainer has made all its steps.")
         run.init_reward_model(placement)
-        replicas = Subscribers(config, placement, weights_folder(config, run.run_folder), note["lora_rank"])
+        replicas = Subscribers(config, placement, weights_folder(config, run.run_folder, buffer), note["lora_rank"])
 
         def follow(notes: Mapping[str, Any], idle: bool) -> None:
             note = notes[TRAINER]
             # Never an older version, as a restarted trainer has at first: batches in flight would get too stale.
-            if note["version"] > replicas.publication.version or replicas.broken:
+            held = replicas.publication.version
+            if note["version"] > held or (note["version"] == held and replicas.broken):
                 replicas.publication = _claim(buffer, name)
                 replicas.sync()
                 buffer.write([], {f"{name}/loading": []})
@@ -74,9 +75,14 @@ def explore(run: "PPOTrainer", placement: Placement) -> None:
 
 
 def _meet(run: "PPOTrainer", buffer: Buffer, trainer: Vigil, name: str) -> dict[str, Any]:
-    if TRAINER not in buffer.notes():
+    def ready(notes: Mapping[str, Any]) -> bool:
+        """A finished run that was given more steps has a new note to come."""
+        note = notes.get(TRAINER)
+        return bool(note and not (note["done"] and note["total"] < run.total_steps - run.config.warmup.steps))
+
+    if not ready(buffer.notes()):
         say("Waiting for the trainer's first weights.")
-    while TRAINER not in (notes := buffer.notes()):
+    while not ready(notes := buffer.notes()):
         trainer.watch(notes)
         trainer.require("the first weights")
         time.sleep(POLL_SECONDS)

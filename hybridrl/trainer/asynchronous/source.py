@@ -22,7 +22,7 @@ from hybridrl.trainer.asynchronous.meeting import (
     Vigil,
     differences,
     explorer_name,
-    heartbeat,
+    recipe_digest,
     terms,
 )
 from hybridrl.trainer.background import in_background
@@ -48,13 +48,16 @@ class BufferSource:
         weights: Replicas | Publisher,
         generated: SyncSource | None,
         recorder: Recorder,
+        restarted: bool,
     ) -> None:
         self._config, self._options, self._buffer = config, config.trainer, buffer
         self._actor, self._weights, self._recorder = actor, weights, recorder
         self._explorer = Explorer(config, generated, buffer) if generated else None
         self._exploring: Future[None] | None = None
         self._stored = threading.Event()
-        self._positions: dict[str, Any] = {}  # Of each explorer, after the last of its batches that was trained on.
+        # Of each explorer, after the last of its batches that was trained on.
+        self._positions: dict[str, Any] = {explorer_name(0): generated.state_dict()} if generated else {}
+        self._afresh = config.trainer.resume_mode == "disable" and not restarted
         self._note: dict[str, Any] = {}
         self.batches = self._announced = 0
 
@@ -73,8 +76,6 @@ class BufferSource:
                 Vigil(explorer_name(rank), f"trainer.mode=explore trainer.explorer_rank={rank}", options.sync_timeout)
                 for rank in range(0 if self._explorer else options.explorers)
             ]
-            if self._vigils:
-                stack.enter_context(heartbeat(self._buffer, TRAINER, options.sync_timeout))
             stack.callback(self._stop_exploring)
             yield
             if self._note:
@@ -82,9 +83,11 @@ class BufferSource:
 
     def _open_note(self, step: int, total_steps: int) -> None:
         ours, earlier = terms(self._config), self._buffer.notes().get(TRAINER)
+        recipe = recipe_digest(self._config)
         if earlier:
             changed = differences(ours, earlier["terms"])
-            if changed or (step == 0 and (earlier["saved"] or self._options.resume_mode == "disable")):
+            other = earlier["saved"] or self._afresh or (self._buffer_has_batches() and earlier["recipe"] != recipe)
+            if changed or (step == 0 and other):
                 raise ConfigError(
                     f"The buffer holds the experience of another run{f' ({changed})' if changed else ''}. Give this "
                     "one a buffer.path or buffer.url of its own. To learn from what is stored, set trainer.mode=train "
@@ -95,6 +98,8 @@ class BufferSource:
         self._ambiguous = range(version + 1, newest + 1)
         self._note = {
             "terms": ours,
+            "recipe": recipe,
+            "total": total_steps,
             "origin": {"step": step, "positions": dict(self._positions)},
             "last": total_steps if self._options.max_staleness >= 0 else None,
             "lora_rank": self._actor.lora_rank(),
@@ -103,6 +108,12 @@ class BufferSource:
             "horizon": step,
         }
         self._tell(done=False)
+
+    def _buffer_has_batches(self) -> bool:
+        return bool(self._buffer.notes().keys() & map(explorer_name, range(self._options.explorers)))
+
+    def _queue_terms(self) -> dict[str, Any]:
+        return terms(self._config) | {"bound": self._options.max_staleness, "backend": self._config.buffer.backend}
 
     def _tell(self, **news: Any) -> None:
         weights = self._weights
@@ -211,14 +222,15 @@ class BufferSource:
         """With one explorer, it extends the state of a `SyncSource`, and either can go on from the other's."""
         alone = self._positions.get(explorer_name(0), {}) if self._options.explorers == 1 else {}
         own = {"explorers": self._options.explorers, "positions": self._positions, "buffer": self._buffer.state_dict()}
-        return {**alone, "batches": self.batches, **own}
+        return {**alone, "batches": self.batches, "terms": self._queue_terms(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         count = self._options.explorers
         if state.get("explorers", count) != count:
             raise ConfigError(f"The saved run shared its prompts among trainer.explorers={state['explorers']}.")
         self._positions = dict(state.get("positions", {explorer_name(rank): state for rank in range(count)}))
-        if "buffer" in state:
+        # What a queue held under other settings is of no use, and the positions have its prompts drawn again.
+        if "buffer" in state and (state["terms"]["backend"] != "queue" or state["terms"] == self._queue_terms()):
             self._buffer.load_state_dict(state["buffer"])
 
     def checkpointed(self, state: dict[str, Any]) -> None:
@@ -230,13 +242,16 @@ class BufferSource:
 def offline_steps(config: Config, folder: Path, resumes: bool) -> int:
     """For `buffer.max_reads` passes over what is stored."""
     with closing(open_buffer(config.buffer, folder)) as buffer:
-        if not resumes:
+        key = "actor_rollout_ref.rollout.temperature"
+        if changed := differences({key: terms(config)[key]}, buffer.notes().get(TRAINER, {}).get("terms", {})):
+            raise ConfigError(f"The stored log-probs are those of another distribution: {changed}.")
+        if config.trainer.mode == "train" and not resumes:
             buffer.rewind(0)
             buffer.write([], {_STORED: buffer.depth()})
         stored, size = buffer.notes().get(_STORED, 0), config.data.train_batch_size
     if stored < size:
         raise ConfigError(
             f"The buffer holds {stored} groups, fewer than data.train_batch_size={size}. "
-            "Name the one to learn from in buffer.path or buffer.url."
+            "Name the one to learn from in buffer.path or buffer.url, and start the trainer before any evaluator."
         )
     return stored * config.buffer.max_reads // size

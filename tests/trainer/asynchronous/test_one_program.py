@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hybridrl.config import ConfigError, load_config
 from hybridrl.data import PromptSampler
-from hybridrl.single_controller import Worker, WorkerGroup, register
+from hybridrl.single_controller import Worker, WorkerError, WorkerGroup, register
 from tests.oracle import relative_error
 from tests.runs import overrides, train
 from tests.trainer.asynchronous.programs import Noting
@@ -32,7 +32,7 @@ def test_without_staleness_a_buffer_changes_nothing(tmp_path, tiny):
 
 def test_tokens_name_the_weights_that_drew_them_and_are_weighted_for_their_age(tmp_path, tiny):
     settings = "trainer.max_staleness=2", "trainer.sync_interval=2", "trainer.save_freq=1", "actor.optim.lr=0.5"
-    run = train(tmp_path, tiny(), steps(5), *settings, trainer=Noting)
+    run = train(tmp_path, tiny(), steps(5), *settings, "actor.skip_old_log_prob=false", trainer=Noting)
     folders = [tiny(), *(run.path / f"global_step_{n}/actor/huggingface" for n in range(1, 5))]
     models = [AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
     assert max(run.series("staleness/max")) == 2 and max(run.series("buffer/depth")) > 0
@@ -52,7 +52,9 @@ def test_tokens_name_the_weights_that_drew_them_and_are_weighted_for_their_age(t
             assert torch.allclose(batch["rollout_is_weights"][row, :length], weights, atol=1e-3)
 
 
-@pytest.mark.parametrize("then", [["trainer.max_staleness=3"], []], ids=["asynchronously", "synchronously"])
+@pytest.mark.parametrize(
+    "then", [["trainer.max_staleness=3"], ["trainer.max_staleness=1"], []], ids=["same", "less", "none"]
+)
 def test_a_resume_with_prompts_in_flight_skips_and_repeats_none(tmp_path, tiny, then):
     stop(2, tmp_path, tiny(), steps(6), "trainer.max_staleness=3", trainer=Noting)
     train(tmp_path, tiny(), steps(6), *then, trainer=Noting)
@@ -66,6 +68,19 @@ def test_a_synchronous_run_goes_on_asynchronously_and_a_new_run_refuses_its_buff
     assert sorted(uid for step in Noting.last.trained for uid in step) == sorted(drawn(4))
     with pytest.raises(ConfigError, match="holds the experience of another run"):
         train(tmp_path, tiny(), *settings, "trainer.resume_mode=disable")
+
+
+def test_a_loss_before_the_first_checkpoint_starts_the_prompts_again(tmp_path, tiny):
+    losses = [3]
+
+    class Losing(Noting):
+        def update_actor(self, batch):
+            if self.global_step in losses:
+                raise WorkerError("lost", losses.pop(), "died")
+            return super().update_actor(batch)
+
+    train(tmp_path, tiny(), steps(3), "trainer.max_staleness=1", trainer=Losing)
+    assert sorted(uid for step in Noting.last.trained for uid in step) == sorted(drawn(3))
 
 
 def test_replay_stays_within_the_bound(tmp_path, tiny):

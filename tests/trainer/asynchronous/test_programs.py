@@ -16,6 +16,8 @@ from tests.trainer.checkpoints.stops import ADAM, PPO, steps
 @pytest.mark.parametrize("settings", [[*ADAM, *PPO], ["model.lora_rank=4", "buffer.backend=file"]], ids=["ppo", "lora"])
 def test_without_staleness_two_programs_give_the_synchronous_weights(tmp_path, tiny, settings):
     expected = train(tmp_path / "plain", tiny(), steps(4), *(word for word in settings if "buffer" not in word))
+    if "buffer.backend=file" in settings:  # And a finished run can be given more steps.
+        on_threads(tmp_path, tiny(), steps(2), *settings)
     actual = on_threads(tmp_path, tiny(), steps(4), *settings)
     assert relative_error(actual.weights(), expected.weights()) == 0
     assert len(actual.series("training/rollout_log_prob_gap")) == 4
@@ -31,9 +33,19 @@ def test_stored_experience_trains_a_new_model_and_an_evaluator_follows(tmp_path,
     assert record["step"] == 3 and len(record) > 2 and record.items() <= online.metrics[-1].items()
 
     offline = "trainer.mode=train", "trainer.explorers=0", "trainer.total_training_steps=null", "buffer.max_reads=2"
-    run = train(tmp_path / "offline", tiny("qwen3"), stored, *offline, "buffer.strategy=lfu", trainer=Noting)
+    run = train(tmp_path / "offline", tiny("qwen3"), stored, *offline, trainer=Noting)
     assert sorted(key.partition("/")[2] for step in Noting.last.trained for key in step) == sorted(2 * groups)
     assert run.series("rollout_corr/rollout_is_oob_ratio")[0] > 0 and min(run.series("actor/grad_norm")) > 0
+
+    # Stored experience repeats exactly, so here the shortcut can be held to the plain path.
+    twice = stored, *offline[:2], "actor.ppo_mini_batch_size=3", "actor.ppo_max_token_len_per_gpu=100"
+    quick, plain = (
+        train(tmp_path / skip, tiny(), *twice, f"actor.skip_old_log_prob={skip}") for skip in ("true", "false")
+    )
+    assert (
+        relative_error(quick.change(tiny()), plain.change(tiny())) < 1e-4
+        and plain.series("rollout_corr/rollout_is_mean")[1] != 1
+    )
 
 
 @pytest.mark.parametrize(
