@@ -98,7 +98,7 @@ class Bench:
         return str(self.folder / "model")
 
     def prompts(self, count: int, length: int) -> torch.Tensor:
-        return torch.randint(1, 500, (count, length), generator=torch.Generator().manual_seed(0))
+        return torch.randint(1, 10, (count, length), generator=torch.Generator().manual_seed(0))
 
     def train(self, *settings: str, prompts: int = 4, steps: int = 2, shape: Shape | None = None) -> list[Any]:
         """Each step also compares the native rollout's log-probs and checksums with the trainer's."""
