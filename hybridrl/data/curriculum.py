@@ -12,7 +12,7 @@ from hybridrl.config.data import DataConfig
 from hybridrl.data.dataset import PromptDataset
 from hybridrl.data.errors import DataError
 from hybridrl.data.priority import choose, pass_rate, stated_pass_rate
-from hybridrl.data.sampler import PromptSampler
+from hybridrl.data.sampler import PromptSampler, Sampler
 from hybridrl.errors import ConfigError, did_you_mean
 
 _LEVELS = 254  # A pass rate is kept in a byte, as 1 to 255; 0 is one that was not measured.
@@ -131,7 +131,7 @@ class CurriculumSampler:
         self._rates[:] = np.frombuffer(rates, np.uint8) if len(rates) == len(self._rates) else 0
 
 
-def make_sampler(dataset: PromptDataset, config: DataConfig, seed: int) -> PromptSampler | CurriculumSampler:
+def make_sampler(dataset: PromptDataset, config: DataConfig, seed: int) -> Sampler:
     batch_size, seed = config.gen_batch_size or config.train_batch_size, seed if config.seed is None else config.seed
     if len(dataset) < batch_size and dataset.removed.total() > dataset.dropped:
         raise DataError(

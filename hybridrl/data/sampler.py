@@ -1,11 +1,25 @@
 """The order in which training visits the prompts."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from hybridrl.data.errors import DataError
+
+
+class Sampler(Protocol):
+    """What a run asks of a `PromptSampler` or a `CurriculumSampler`. One thread may use it at a time."""
+
+    steps_per_epoch: int
+
+    def next_batch(self) -> tuple[int, list[int]]: ...
+
+    def observe(self, positions: list[int], scores: list[list[float]]) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class PromptSampler:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from hybridrl.data import PromptSampler
+from hybridrl.data.sampler import Sampler
 from hybridrl.errors import HybridRLError
 
 Draw = tuple[int, list[int]]  # The epoch, and positions in the data set.
@@ -14,7 +14,7 @@ Draw = tuple[int, list[int]]  # The epoch, and positions in the data set.
 class Draws:
     """Of every `sharers` batches of the sampler, it takes the one at `rank`."""
 
-    def __init__(self, sampler: PromptSampler, rank: int = 0, sharers: int = 1) -> None:
+    def __init__(self, sampler: Sampler, rank: int = 0, sharers: int = 1) -> None:
         self._sampler, self._rank, self._sharers = sampler, rank, sharers
         self._lock = threading.Lock()
         self._flying: dict[int, list[Draw]] = defaultdict(list)
