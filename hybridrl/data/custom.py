@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hybridrl import redaction
 from hybridrl.data.errors import DataError, locate
 from hybridrl.data.readers import read_records
 from hybridrl.errors import ConfigError, HybridRLError, import_extra
@@ -65,7 +66,7 @@ def read_custom(files: list[str], config: "DataConfig", split: str, **offered: A
     offered |= {"config": config, "max_samples": config[f"{split}_max_samples"]}
     if not takes_any_keyword(cls):
         offered = {name: value for name, value in offered.items() if name in named_parameters(cls)}
-    name, number = f"{own.name}({', '.join(files)})", 0
+    name, number = redaction.hide(f"{own.name}({', '.join(files)})"), 0
     try:
         dataset = cls(**offered | own.name_args)
         number = 1
@@ -77,7 +78,7 @@ def read_custom(files: list[str], config: "DataConfig", split: str, **offered: A
     except HybridRLError:
         raise
     except Exception as error:
-        cause = "".join(traceback.format_exception(error, limit=-1))
+        cause = redaction.hide("".join(traceback.format_exception(error, limit=-1)))
         raise DataError(f"{locate(name, number) if number else name}: the class of {key} failed.\n{cause}") from error
     if number == 1:
         raise DataError(f"{name} has no rows.")

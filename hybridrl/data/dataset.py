@@ -105,8 +105,9 @@ class PromptDataset:
         else:
             kept = self.usable(range(len(self)))
             self._indices, self._places, self._table = self._indices[kept], self._places[kept], RowTable((), ())
-        if processor and not self._pictured and not self.lazy:
-            logger.warning("The model sees, but no row of %s has images in data.image_key's column.", key)
+        if processor and not self._pictured:
+            seen = f"a sample of {key}" if self.lazy else key
+            logger.warning("The model sees, but no row of %s has images in data.image_key's column.", seen)
         if self.lazy and len(self) and not self.usable_share:
             raise DataError(
                 f"No row in a sample of {key} can be used: {self.losses}. Raise data.max_prompt_length, or set "

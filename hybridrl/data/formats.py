@@ -102,7 +102,7 @@ def _lines(path: Path, file: str) -> Iterator[str]:
 def _read_json_lines(path: Path, file: str) -> Pieces:
     decode = json.JSONDecoder().decode
     for number, line in enumerate(_lines(path, file), 1):
-        if not (line := line.strip()):
+        if not (line := line.strip().strip("\ufeff\x1a")):
             continue
         try:
             yield number, decode(line)

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant"}
 _ASKERS, _ANSWERERS = ("user", "human"), ("assistant", "gpt", "bot")
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_NO_COMMA = re.compile(r"(?<=\})\s+(?=\{'(?:role|content|from)': )")  # NumPy prints none, so pandas' CSV has none.
 
 
 def to_messages(prompt: Any, slots: list[Any] | None = None) -> list[Message]:
@@ -56,7 +57,7 @@ def _deserialise(text: str) -> list | None:
     """Messages that went through `json.dumps` or `str`. Any other text, JSON included, is a prompt as it stands."""
     if len(text) > MAX_PROMPT_CHARACTERS or not _SERIALISED.match(text):
         return None
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval, _parse_array):
         try:
             items = parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -64,6 +65,10 @@ def _deserialise(text: str) -> list | None:
         if isinstance(items, list) and all(_is_message(item) for item in items):
             return items
     return None
+
+
+def _parse_array(text: str) -> Any:
+    return ast.literal_eval(_NO_COMMA.sub(", ", text))
 
 
 def _is_message(item: Any) -> bool:

@@ -85,8 +85,8 @@ def _in_folder(folder: Path, split: str | None) -> list[str]:
         if not chosen or any(sum(name in words[path] for name in present) > 1 for path in chosen):
             raise ValueError(f"holds the splits {', '.join(present)}. Name the files of one, or a pattern.")
         files = chosen
-    elif split == "train" and present and present[0] in SPLITS["val"] and len(splits[present[0]]) < len(files):
-        raise ValueError(f"holds {splits[present[0]][0]} among other files. Name the training files, or a pattern.")
+    elif split in SPLITS and present and present[0] not in SPLITS[split] and len(splits[present[0]]) < len(files):
+        raise ValueError(f"holds {splits[present[0]][0]} among other files. Name the files to read, or a pattern.")
     seen: dict[str, Path] = {}
     for path in files:
         if (twin := seen.setdefault(str(path).lower().rpartition(str(format_of(path)))[0], path)) != path:

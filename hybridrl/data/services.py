@@ -52,11 +52,13 @@ def _table(sql: Any, connection: Any, name: str | None, shown: str) -> Any:
 
 def _in_order(sql: Any, connection: Any, table: Any) -> Any:
     """A row's number must be the same at each start, which only ORDER BY promises."""
-    order = list(table.primary_key)
-    if not order and connection.dialect.name == "sqlite" and table.name in sql.inspect(connection).get_table_names():
+    order, is_sqlite = list(table.primary_key), connection.dialect.name == "sqlite"
+    if not order and is_sqlite and table.name in sql.inspect(connection).get_table_names():
         order = [sql.literal_column("rowid")]
     order = order or [sql.cast(column, sql.Text) if isinstance(column.type, sql.JSON) else column for column in table.c]
-    return sql.select(table).order_by(*order)
+    # To SQLite an unknown type, such as STRING, is NUMERIC too, and SQLAlchemy would make 42.0000000000 of a 42 there.
+    columns = [sql.column(own.name) if is_sqlite and isinstance(own.type, sql.Numeric) else own for own in table.c]
+    return sql.select(*columns).select_from(table).order_by(*order)
 
 
 def read_hub(source: str, split: str | None) -> Pieces:

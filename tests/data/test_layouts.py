@@ -1,5 +1,6 @@
 """Rows that do not have verl's layout, and the settings that shape a prompt."""
 
+import numpy as np
 import pytest
 
 from hybridrl.data import DataError
@@ -22,6 +23,7 @@ SYSTEM = {"System Prompt": "Be brief"}
         {"problem": [["Hi", "Hello"], ["Add\n\n1 2", None]], "Final Answer": " 3 "} | SYSTEM,
         {"conversation": [{"human": "Hi", "gpt": "Hello"}, {"human": "Add\n\n1 2", "gpt": "3"}]} | SYSTEM,
         {"instruction": "Add", "input": "1 2", "output": "3", "history": [["Hi", "Hello"]], "system": "Be brief"},
+        {"prompt": str(np.array(CHAT)), "answer": "3"},
         {"prompt": str(CHAT), "Reward_Model": str({"ground_truth": "3"}), "answer": "not this"},
     ],
 )

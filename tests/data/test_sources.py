@@ -146,6 +146,9 @@ def test_a_folder_of_splits_never_gives_its_test_set_to_training(tmp_path):
         read("d")
     with pytest.raises(DataError, match=r"holds test\.jsonl among other files"):
         read("e", "train")
+    fill(tmp_path, "f/train.jsonl", "f/held_out.jsonl")
+    with pytest.raises(DataError, match=r"holds train\.jsonl among other files"):
+        read("f", "val")
 
 
 def test_sql_tables(tmp_path, load):
@@ -173,6 +176,18 @@ def test_sql_tables(tmp_path, load):
         with pytest.raises(DataError, match=message):
             load(source)
     assert not (tmp_path / "absent.db").exists()
+
+
+def test_sqlite_gives_its_numbers_as_they_are_stored(tmp_path):
+    pytest.importorskip("sqlalchemy")
+    with closing(sqlite3.connect(file := tmp_path / "tasks.db")) as db, db:
+        db.execute('CREATE TABLE tasks (prompt STRING, "Final Answer" NUMERIC)')
+        db.executemany("INSERT INTO tasks VALUES (?, ?)", [("a", 42), ("b", 0.5), ("c", "1/3")])
+    assert [str(record["Final Answer"]) for record in records(file)] == ["42", "0.5", "1/3"]
+
+
+def test_a_dos_end_mark_on_a_line_of_its_own(write):
+    assert records(write(b'{"prompt": "a"}\r\n\x1a\r\n')) == [{"prompt": "a"}]
 
 
 @pytest.fixture
@@ -248,6 +263,7 @@ def test_a_users_own_class(write, load):
     assert pairs(load("3", custom_cls=own("Sums"))) == [("0+0", 0), ("1+1", 2), ("2+2", 4)]
     with pytest.raises(DataError, match=r"(?s)Sums\(3\), row 2: .*own_rows\.py.*KeyError: 'level'"):
         load("3", custom_cls=own("Sums", fail_at=1))
+    assert "hunter2" not in load("1", "nosuchdb://al:hunter2@/db", custom_cls=own("Sums"))[0].origin
     with pytest.raises(ConfigError, match="Did you mean Sums"):
         load("3", custom_cls=own("Sum"))
 
