@@ -76,8 +76,9 @@ class Activations:
         kept = min(logits, logprobs.KEPT // max(1, block) * block) if training else 0
         if role.device == "cuda" and role.width < FLOAT and not (role.on_megatron or model.softcap):
             return states + role.width * min(logits, kept + block)  # Triton's kernels work in place.
-        # A block's logits and its log-probs, which may be among those that are kept.
-        return states + FLOAT * (kept + (1 if kept == logits else 2) * block)
+        # A block's products, its logits in float32, and its log-probs, which may be among those that are kept.
+        products = block * role.width * (role.width < FLOAT)
+        return states + products + FLOAT * (kept + (1 if kept == logits else 2) * block)
 
     def _norm(self) -> int:
         """Bytes that a norm keeps for each value: its input in float32, and if its weight learns, the scaled one."""
