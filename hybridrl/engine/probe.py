@@ -10,7 +10,7 @@ import torch
 
 from hybridrl.config.model import ModelConfig
 from hybridrl.engine import attention, kernels, layers
-from hybridrl.engine.logprobs import Softmax
+from hybridrl.engine.logprobs import LogitMap, Softmax, token_log_probs
 from hybridrl.engine.packing import Row
 from hybridrl.engine.routing import Choice
 from hybridrl.engine.token_model import TokenModel
@@ -48,6 +48,10 @@ def choose_route(
         undo: list[Callable[[], None]] = []
         return attempt(lambda: undo.append(patch(module.model)), lambda: undo and undo[0]())
 
+    def use_triton() -> None:
+        module.softmax = import_module("hybridrl.engine.triton_softmax").TritonSoftmax
+        check_gradient(module.softmax, device, dtype)
+
     def replayed(experts: torch.Tensor) -> Choice:
         with module.routers.recording() as choice:
             run([replace(rows[0], routes=experts.numpy())])
@@ -63,10 +67,7 @@ def choose_route(
             lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
         )
     if module.chunked_head and device.type == "cuda" and dtype != torch.float32 and module.logit_map.softcap is None:
-        reasons["triton"] = attempt(
-            lambda: setattr(module, "softmax", import_module("hybridrl.engine.triton_softmax").TritonSoftmax),
-            lambda: setattr(module, "softmax", Softmax),
-        )
+        reasons["triton"] = attempt(use_triton, lambda: setattr(module, "softmax", Softmax))
     if packed:
         reasons["use_remove_padding"] = attention.obstacle(module.model) or attempt(
             lambda: module.set_attention(packed=True), lambda: module.set_attention(packed=False)
@@ -83,6 +84,19 @@ def choose_route(
         module.routers.probe(replayed, len(rows[0].inputs))
         module.routers.replay(None)
     return {key: reason for key, reason in reasons.items() if reason}
+
+
+@torch.enable_grad()
+def check_gradient(softmax: type[Softmax], device: torch.device, dtype: torch.dtype) -> None:
+    """The model's outputs cannot show a fault in this kernel's backward pass."""
+    generator = torch.Generator().manual_seed(0)
+    states, weight = (torch.randn(n, 16, generator=generator).to(device, dtype).requires_grad_() for n in (32, 5008))
+    sources, targets, gradients = np.arange(64) // 2, np.arange(64) * 79, []
+    for kind in (softmax, Softmax):
+        outputs = token_log_probs(states, weight, None, sources, targets, LogitMap(5008, 0.7), ["entropy"], kind)
+        gradients.append(torch.autograd.grad((outputs["log_probs"] + outputs["entropy"]).sum(), weight)[0].float())
+    if not (error := ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()) < 0.02:
+        raise ValueError(f"its gradient differs by {error:.2g}")
 
 
 def probe_rows(vocab_size: int, response: int = 8) -> list[Row]:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from hybridrl.engine import logprobs
 from hybridrl.engine.logprobs import LogitMap, Softmax, token_log_probs
+from hybridrl.engine.probe import check_gradient
 
 NAMES = ("log_probs", "entropy", "sum_pi_squared")
 
@@ -46,6 +47,16 @@ def check(pairs, width, kept, logit_map, softmax=Softmax):
 @cases
 def test_blocks_of_any_width_give_the_whole_softmax(pairs, width, kept, logit_map):
     check(pairs, width, kept, logit_map)
+
+
+def test_the_probe_refuses_a_softmax_with_a_wrong_gradient():
+    class WithoutEntropy(Softmax):
+        def differentiate(self, kept, mass, factor, pull, picks):
+            return super().differentiate(kept, mass, factor, None, picks)
+
+    check_gradient(Softmax, torch.device("cpu"), torch.bfloat16)
+    with pytest.raises(ValueError, match="gradient differs"):
+        check_gradient(WithoutEntropy, torch.device("cpu"), torch.bfloat16)
 
 
 @pytest.mark.slow
