@@ -45,7 +45,8 @@ def lora(given: Given) -> dict[str, Any]:
     rank, alpha = given.others.get(f"{model}.lora.rank"), given.others.get(f"{model}.lora.alpha") or 32
     if rank:
         return {f"{model}.lora_rank": rank, f"{model}.lora_alpha": alpha}
-    return {f"{model}.lora_alpha": alpha} if alpha != 32 else {}
+    # With a rank of 0 the section is off, and its default alpha says nothing about `lora_rank`'s adapter.
+    return {f"{model}.lora_alpha": alpha} if rank is None or alpha != 32 else {}
 
 
 def importance_cap(given: Given) -> dict[str, Any]:

@@ -81,7 +81,8 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     settled: list[Layer] = []
     for layer in reversed(layers):  # Each foreign key is settled in the last layer that sets it.
         own = [foreign.pop(name) for name in layer if name in foreign]
-        settled.insert(0, _settle(schema, layer, own, others, defaults))
+        # A file may list every key at its default, but what the command line gives was chosen.
+        settled.insert(0, _settle(schema, layer, own, others, {} if layer is layers[-1] else defaults))
     adapted = adaptations(known, notices)
     if adapted or settled != layers:  # Once more, since other keys may refer to these.
         config, _ = _resolve(schema, _merge([*settled, adapted]))

@@ -131,6 +131,20 @@ def test_a_key_that_would_change_the_result_is_refused(words, message):
         load(words)
 
 
+def test_our_key_on_the_command_line_wins_even_at_its_default():
+    config = load(
+        "--config-name=one_step_off_ppo_trainer rollout.n_gpus_per_node=1 actor.data_loader_seed=7 trainer.seed=1 "
+        "model.lora.rank=8 model.lora_alpha=16 rollout.dtype=float32 model.compute_dtype=auto"
+    )
+    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    assert (rollout.n_gpus_per_node, config.trainer.seed, model.lora_alpha, model.compute_dtype) == (1, 1, 16, "auto")
+
+
+@pytest.mark.parametrize(("words", "alpha"), [("", 32), ("model.lora.rank=0", 16)])
+def test_megatrons_alpha_counts_unless_its_section_is_off(words, alpha):
+    assert load(f"model.lora_rank=8 model.lora.alpha=32 {words}").actor_rollout_ref.model.lora_alpha == alpha
+
+
 def test_a_file_builds_on_verls_and_on_its_neighbours(tmp_path):
     (tmp_path / "common.yaml").write_text("data: {train_batch_size: 512, max_prompt_length: 9}")
     (tmp_path / "mine.yaml").write_text(
