@@ -184,6 +184,7 @@ PLACED_DEFAULTS: dict[str, Any] = {
     # As numbers, because losses written for verl read them without looking for None.
     **{f"{_ACTOR}.clip_ratio_{side}": f"${{{_ACTOR}.clip_ratio}}" for side in ("low", "high")},
     "reward.reward_model.model.compute_dtype": f"${{{_MODEL}.compute_dtype}}",
+    "warmup.data.apply_chat_template_kwargs": "${data.apply_chat_template_kwargs}",
 }
 _ONE_STEP_OFF: dict[str, Any] = {
     "trainer.max_staleness": 1,

@@ -40,7 +40,7 @@ class SFTRolesConfig(DPORolesConfig):
 
 
 @dataclass
-@narrowed(drop=("critic_warmup", *_RESPONSES, *vars(AsynchronyConfig())))
+@narrowed(drop=("critic_warmup", "peak_tflops", "device_memory_gb", *_RESPONSES, *vars(AsynchronyConfig())))
 class SupervisedTrainerConfig(TrainerConfig):
     pass
 

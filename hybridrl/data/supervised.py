@@ -15,10 +15,12 @@ from hybridrl.data.errors import DataError
 from hybridrl.data.example_tokens import Encoder, Tokens
 from hybridrl.data.examples import Example, parse_example
 from hybridrl.data.images import Album, Shelf
+from hybridrl.data.layout import find_column
 from hybridrl.data.processor import Processor
 from hybridrl.data.readers import read_records
 
 logger = logging.getLogger(__name__)
+_OPTIONAL_COLUMNS = ("system_prompt_key", "tools_key", "enable_thinking_key", "image_key")
 
 
 class SupervisedDataset:
@@ -50,7 +52,10 @@ class SupervisedDataset:
             size = sum(1 for _ in read_records(files, key, split))
             picked = set((np.random.default_rng(seed).permutation(size) if config.shuffle else range(size))[:limit])
             rows = (row for index, row in enumerate(rows) if index in picked)
+        # Any row may lack these, so a misspelt one shows only in that none has it.
+        unseen = [name for name in _OPTIONAL_COLUMNS if config[name] and config[name] != ExamplesConfig()[name]]
         for origin, raw in tqdm(rows, key, unit=" rows", delay=3, disable=None, leave=False):
+            unseen = [name for name in unseen if not find_column(dict.fromkeys(map(str, raw)), config[name])]
             example = parse_example(raw, origin, config, section, processor is not None)
             if any(map(_is_blank, example.replies)):
                 if not example.prompt and len(example.replies) == 1 and isinstance(example.prompt, str):
@@ -63,6 +68,8 @@ class SupervisedDataset:
             logger.warning("%s: %d examples have an empty reply, such as %s.", key, len(blank), blank[0])
         if not self._count:
             raise DataError(f"{key} has {self}.")
+        if unseen and split == "train" and limit <= 0:
+            raise DataError(f"No row of {key} has the column that {section}.{unseen[0]}={config[unseen[0]]} names.")
 
     def _add(self, example: Example, sequences: list[Tokens]) -> None:
         config, section = self._config, self._section

@@ -53,9 +53,18 @@ def test_a_key_of_rl_is_refused_and_the_saved_config_loads_back(tmp_path, schema
     assert load_config(files=[tmp_path / "saved.yaml"], schema=schema) == config
 
 
+def test_a_warm_up_is_templated_as_the_prompts_of_rl_are():
+    rl = "data.apply_chat_template_kwargs.enable_thinking=false"
+    assert load_config([rl]).warmup.data.apply_chat_template_kwargs == {"enable_thinking": False}
+    assert load_config([rl, "warmup.data.apply_chat_template_kwargs.a=1"]).warmup.data.apply_chat_template_kwargs == {
+        "a": 1
+    }
+
+
 @pytest.mark.parametrize(
     "schema, words, message",
     [
+        (SFTConfig, "trainer.peak_tflops=100", "belongs to reinforcement learning"),
         (SFTConfig, "ref.model.path=n", "SFT has no reference policy"),
         (SFTConfig, "data.val_files=b trainer.best_metric=val-core/loss trainer.best_mode=max", "best_mode=min"),
         (DPOConfig, "data.val_files=b trainer.best_metric=val-core/accuracy", "best_mode=max"),

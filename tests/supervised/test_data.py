@@ -126,3 +126,11 @@ def test_what_is_left_out_is_counted(tmp_path):
 def test_a_bad_row_is_named(tmp_path, row, options, message):
     with pytest.raises(DataError, match=rf"rows.jsonl, row 1\b.*{re.escape(message)}"):
         load(tmp_path, [row], **options)
+
+
+@pytest.mark.parametrize("key", ["system_prompt_key", "tools_key", "enable_thinking_key", "image_key"])
+def test_an_optional_column_that_is_named_must_be_in_some_row(tmp_path, key):
+    rows = [{"question": "Q", "answer": "A"}, {"question": "Q", "answer": "A", "Mine": None}]
+    assert len(load(tmp_path, rows, **{key: "mine"})) == 2
+    with pytest.raises(DataError, match=f"No row of data.train_files .* data.{key}=min names"):
+        load(tmp_path, rows, **{key: "min"})
