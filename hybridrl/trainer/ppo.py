@@ -68,7 +68,7 @@ class PPOTrainer(Trainer):
         self.tracking.keep(batch)
         batch = self.resample(batch)
         metrics |= self._update_models(batch)
-        if self.global_step % self.config.trainer.sync_interval == 0:
+        if (self.global_step - self.config.warmup.steps) % self.config.trainer.sync_interval == 0:
             with self.recorder.timed("update_weights"):
                 self.resharding.sync()
         return metrics
@@ -157,7 +157,7 @@ class PPOTrainer(Trainer):
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
     def validate(self) -> Metrics:
-        if self.global_step % self.config.trainer.sync_interval:  # The rollout is behind.
+        if (self.global_step - self.config.warmup.steps) % self.config.trainer.sync_interval:  # The rollout is behind.
             self.resharding.sync()
         return validate(self)
 
