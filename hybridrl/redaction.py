@@ -15,6 +15,12 @@ _KEY = re.compile(
     re.I,
 )
 _URL_PASSWORD = re.compile(r"(?<=://)((?:[^/\s:@]*:)?)[^/\s]+(?=@)")  # Or a token in the user's place.
+_URL = re.compile(r"://\S+")
+_URL_PARAMETER = re.compile(
+    r"([?&;](?:key|pass|pwd|sig|odbc_connect"
+    r"|[\w-]{0,32}(?:passw(?:or)?d|secret|token|signature|(?:api|access)[_-]?key))=)[^&]+",
+    re.I,
+)
 _SHORTEST = 8  # A shorter value, such as `1` or `token`, would be found in every text.
 
 _remembered: set[str] = set()
@@ -34,6 +40,7 @@ def hide(text: str) -> str:
     known = _remembered | {value for name, value in os.environ.items() if _has_secret_name(name)}
     for secret in sorted(known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST else text
+    text = _URL.sub(lambda url: _URL_PARAMETER.sub(rf"\1{HIDDEN}", url[0]), text)
     return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
 
 
