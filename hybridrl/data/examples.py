@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridrl.config.examples import DPODataConfig, ExamplesConfig, SFTDataConfig
+from hybridrl.data.cells import missing, nested, simple, structure, without_nulls
 from hybridrl.data.errors import DataError, column_error
 from hybridrl.data.images import RowImage, read_images
 from hybridrl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, find_column
 from hybridrl.data.messages import Message, from_pairs, to_message, to_messages
-from hybridrl.data.rows import _clean, _is_null, _simple, _structure
-from hybridrl.errors import did_you_mean
 
 # The columns that need no key, in the order in which they are tried.
 _PROMPTS = (*(name for name in PROMPT_COLUMNS if name not in (*CHAT_COLUMNS, "text")), *CHAT_COLUMNS)
@@ -39,7 +38,7 @@ class Example:
 class _Row:
     def __init__(self, raw: dict[str, Any], origin: str, config: ExamplesConfig, section: str, sees: bool) -> None:
         self.origin, self.config, self.section = origin, config, section
-        self.values = {str(name): _clean(value, origin, name, 1) for name, value in raw.items() if not _is_null(value)}
+        self.values = {str(name): value for name, value in nested(without_nulls(raw, origin), origin).items()}
         self.slots: list[Any] | None = [] if sees else None
 
     def find(self, setting: str, names: Sequence[str] = ()) -> str | None:
@@ -58,11 +57,10 @@ class _Row:
         return find_column(self.values, *names) if names else None
 
     def missing(self, name: str, setting: str) -> DataError:
-        has = f"The row has: {', '.join(self.values) or 'nothing'}.{did_you_mean(name, self.values)}"
-        return column_error(self.origin, name, f"missing or null. {has} {self.section}.{setting} names the column.")
+        return missing(self.values, self.origin, name, f"{self.section}.{setting}")
 
     def inside(self, column: str, keys: Sequence[str]) -> Any:
-        value = _structure(self.values, self.origin, column, dict)
+        value = structure(self.values, self.origin, column, dict)
         for key in keys:
             if not isinstance(value, dict) or key not in value:
                 raise column_error(self.origin, column, f"there is no {key!r} in {reprlib.repr(value)}.")
@@ -74,7 +72,7 @@ class _Row:
         value, slots = self.values[column], self.slots if slots is None else slots
         value = self.inside(column, keys) if keys and isinstance(value, dict) else value
         value = value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) else value
-        value = str(value) if type(value) in (int, float) else _simple(value)
+        value = str(value) if type(value) in (int, float) else simple(value)
         try:
             if isinstance(value, list):  # A reply may be empty, as a prompt may not.
                 return [to_message(item, number, slots) for number, item in enumerate(from_pairs(value) or value, 1)]
@@ -102,13 +100,13 @@ class _Row:
         return [{"role": "system", "content": self.system}, *chat] if adds else chat
 
     def template_kwargs(self) -> dict[str, Any]:
-        kwargs = dict(_structure(self.values, self.origin, self.first("chat_template_kwargs") or "", dict))
+        kwargs = dict(structure(self.values, self.origin, self.first("chat_template_kwargs") or "", dict))
         if column := self.first(self.config.enable_thinking_key):
             flag = str(self.values[column]).strip().lower()
             if flag not in ("true", "false", "1", "0", "1.0", "0.0", ""):
                 raise column_error(self.origin, column, f"expected true or false, got {reprlib.repr(flag)}.")
             kwargs |= {"enable_thinking": flag[0] in "t1"} if flag else {}
-        tools = _structure(self.values, self.origin, self.first(self.config.tools_key) or "", list)
+        tools = structure(self.values, self.origin, self.first(self.config.tools_key) or "", list)
         return kwargs | ({"tools": tools} if tools else {})
 
 
@@ -165,7 +163,7 @@ def _tokens(row: _Row, column: str) -> Example:
     """As TRL's data sets are once it has prepared them."""
 
     def numbers(name: str) -> list[int]:
-        found = _structure(row.values, row.origin, name, list)
+        found = structure(row.values, row.origin, name, list)
         if not all(isinstance(number, int) for number in found) or (name != column and len(found) != len(ids)):
             raise column_error(row.origin, name, f"expected a whole number for each token, got {reprlib.repr(found)}.")
         return found
@@ -186,7 +184,7 @@ def _prompt(row: _Row, column: str) -> Content:
     prompt = row.content(column, row.config.prompt_dict_keys)
     if column.lower() == "instruction" and isinstance(prompt, str) and row.text(more := row.first("input")).strip():
         prompt = f"{prompt}\n\n{row.content(str(more))}"  # Alpaca's layout.
-    if (more := row.first("history")) and (history := _structure(row.values, row.origin, more, list)):
+    if (more := row.first("history")) and (history := structure(row.values, row.origin, more, list)):
         row.values[more] = history
         return _as_chat(row.content(more), "user") + _as_chat(prompt, "user")
     return prompt

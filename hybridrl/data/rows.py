@@ -1,17 +1,11 @@
 """What the columns of a row mean."""
 
-import ast
-import contextlib
-import json
-import math
 import reprlib
 from dataclasses import dataclass, field, replace
-from datetime import date, time
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
-from hybridrl.data.errors import DataError, column_error
+from hybridrl.data.cells import missing, nested, parsed, simple, structure, without_nulls
+from hybridrl.data.errors import column_error
 from hybridrl.data.images import RowImage, read_images
 from hybridrl.data.layout import (
     ANSWER_COLUMNS,
@@ -22,15 +16,12 @@ from hybridrl.data.layout import (
     fold,
     look_up,
 )
-from hybridrl.data.messages import MAX_PROMPT_CHARACTERS, Message, to_messages
+from hybridrl.data.messages import Message, to_messages
 from hybridrl.data.processor import FAMILIES
 from hybridrl.data.readers import check_record
-from hybridrl.errors import did_you_mean
 
 if TYPE_CHECKING:
     from hybridrl.config.data import DataConfig
-
-MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -51,14 +42,14 @@ class Row:
 
 
 def parse_row(raw: Any, origin: str, config: "DataConfig", with_images: bool = False) -> Row:
-    items = check_record(raw, origin).items()
-    columns = {name: _clean(value, origin, name, 1) for name, value in items if not _is_null(value)}
+    columns = without_nulls(check_record(raw, origin), origin)
     own = (config.reward_fn_key, config.image_key, config.agent_key, "reward_model", "extra_info", "tools")
     names = list(columns)
     if config.infer_columns:
         spellings = {fold(name): name for name in own if name not in columns}
         columns = {spellings.get(fold(name), name): value for name, value in columns.items()}
     respelled = list(columns) != names
+    columns = nested(columns, origin, but=(config.prompt_key, config.reward_fn_key, config.image_key, config.agent_key))
     for name in ("videos", "audios"):
         if columns.get(name):
             raise column_error(origin, name, "only text and images are supported.")
@@ -78,7 +69,7 @@ def parse_row(raw: Any, origin: str, config: "DataConfig", with_images: bool = F
         tools=_tools(columns, origin),
         data_source=_data_source(columns, origin, config),
         ground_truth=_ground_truth(columns, origin),
-        extra_info=_structure(columns, origin, "extra_info", dict),
+        extra_info=structure(columns, origin, "extra_info", dict),
         images=images,
         prompt_column=key,
         inferred=respelled or key != config.prompt_key,
@@ -88,7 +79,7 @@ def parse_row(raw: Any, origin: str, config: "DataConfig", with_images: bool = F
         row = row if flat == row else replace(flat, inferred=True)
     if config.answer_key:
         if (answer := _answer(look_up(columns, config.answer_key))) is None:
-            raise _missing(columns, origin, config.answer_key, "data.answer_key")
+            raise missing(columns, origin, config.answer_key, "data.answer_key")
         row = replace(row, ground_truth=answer, answer_column=config.answer_key)
     return _with_system(row, config.system_prompt)
 
@@ -101,7 +92,7 @@ def _prompt_column(columns: dict[str, Any], origin: str, config: "DataConfig") -
         return found
     if "." in key and look_up(columns, key) is not None:
         return key
-    raise _missing(columns, origin, key, "data.prompt_key")
+    raise missing(columns, origin, key, "data.prompt_key")
 
 
 def _flat(row: Row, config: "DataConfig", taken: set[str]) -> Row:
@@ -115,11 +106,11 @@ def _flat(row: Row, config: "DataConfig", taken: set[str]) -> Row:
         column, answer = (column, answer) if answer is not None else (row.prompt_column, reply)
     if kind == "instruction" and (name := find_column(rest, "input")) and (given := str(rest.pop(name)).strip()):
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n\n{given}"}
-    if (name := find_column(rest, "history")) and isinstance(history := _parsed(rest[name]), list) and history:
+    if (name := find_column(rest, "history")) and isinstance(history := parsed(rest[name]), list) and history:
         messages[:0] = _messages(history, row.origin, name, None)
         del rest[name]
     system = rest.pop(name) if (name := find_column(rest, *SYSTEM_COLUMNS)) and isinstance(rest[name], str) else None
-    extra_info = row.extra_info if "extra_info" in columns else {name: _simple(value) for name, value in rest.items()}
+    extra_info = row.extra_info if "extra_info" in columns else {name: simple(value) for name, value in rest.items()}
     row = replace(row, messages=messages, ground_truth=answer, extra_info=extra_info, answer_column=column)
     return _with_system(row, system)
 
@@ -132,48 +123,7 @@ def _with_system(row: Row, text: str | None) -> Row:
 
 def _answer(value: Any) -> Any:
     """An empty cell is no answer."""
-    return value.strip() or None if isinstance(value, str) else _simple(value)
-
-
-def _simple(value: Any) -> Any:
-    """A database's own types as text, which a buffer or a log can hold."""
-    return str(value) if isinstance(value, Decimal | date | time | UUID) else value
-
-
-def _parsed(value: Any) -> Any:
-    """What `json.dumps` or `str` made this text from. Any other value as it is."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-        if value.lstrip().startswith(("{", "[")) and len(value) <= MAX_PROMPT_CHARACTERS:
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(value.strip())
-    return value
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # NaN is pandas' null.
-
-
-def _clean(value: Any, origin: str, column: str, depth: int) -> Any:
-    """Drop null keys: Arrow gives every row the keys of all rows, and a template or a scorer would see them."""
-    if not isinstance(value, dict | list | tuple):
-        return value
-    if depth > MAX_DEPTH:
-        raise column_error(origin, column, f"values may be nested {MAX_DEPTH} levels deep.")
-    if isinstance(value, dict):
-        return {key: _clean(item, origin, column, depth + 1) for key, item in value.items() if not _is_null(item)}
-    return [_clean(item, origin, column, depth + 1) for item in value]
-
-
-def _missing(columns: dict[str, Any], origin: str, name: str, setting: str) -> DataError:
-    names = [str(column) for column in columns]
-    return column_error(
-        origin,
-        name,
-        f"missing or null. The row has: {', '.join(names) or 'nothing'}.{did_you_mean(name, names)} "
-        f"{setting} names the column.",
-    )
+    return value.strip() or None if isinstance(value, str) else simple(value)
 
 
 def _messages(prompt: Any, origin: str, key: str, slots: list[Any] | None) -> list[Message]:
@@ -186,7 +136,7 @@ def _messages(prompt: Any, origin: str, key: str, slots: list[Any] | None) -> li
 def _data_source(columns: dict[str, Any], origin: str, config: "DataConfig") -> str:
     key = config.reward_fn_key
     if key not in columns and key != "data_source":  # The user named this column, so it is not optional.
-        raise _missing(columns, origin, key, "data.reward_fn_key")
+        raise missing(columns, origin, key, "data.reward_fn_key")
     source = columns.get(key, "")
     if not isinstance(source, str | int):
         raise column_error(origin, key, f"expected a name, got {reprlib.repr(source)}.")
@@ -194,22 +144,11 @@ def _data_source(columns: dict[str, Any], origin: str, config: "DataConfig") -> 
 
 
 def _ground_truth(columns: dict[str, Any], origin: str) -> Any:
-    return _structure(columns, origin, "reward_model", dict).get("ground_truth")
+    return structure(columns, origin, "reward_model", dict).get("ground_truth")
 
 
 def _tools(columns: dict[str, Any], origin: str) -> list[dict] | None:
-    tools = _structure(columns, origin, "tools", list)
+    tools = structure(columns, origin, "tools", list)
     if not all(isinstance(tool, dict) for tool in tools):
         raise column_error(origin, "tools", f"expected a list of JSON schemas, got {reprlib.repr(tools)}.")
     return tools or None
-
-
-def _structure(columns: dict[str, Any], origin: str, name: str, kind: type) -> Any:
-    """An optional dictionary or list. JSON text counts, since that is how parquet holds rows of differing types."""
-    value = columns.get(name, "")
-    if isinstance(value, str):
-        value = _parsed(value) if value.strip() else None
-        value = kind() if value is None else _clean(value, origin, name, 1)
-    if not isinstance(value, kind):
-        raise column_error(origin, name, f"expected a {kind.__name__}, got {reprlib.repr(value)}.")
-    return value
