@@ -14,6 +14,8 @@ _SEPARATORS = ",\t;|"
 _SAMPLE_LINES = 200
 _ROWS_ABOVE_HEADER = 20
 _LONGEST_NAME = 60
+_NOTE = re.compile(r"^#|:$|\d+[-/.]\d+[-/.]\d+")  # A comment, a label or a date.
+_VALUE = re.compile(r"^\d|[?.]$")
 
 
 class _Guess(NamedTuple):
@@ -26,6 +28,13 @@ class _Guess(NamedTuple):
 def _reach(cells: list[str]) -> int:
     """The number of cells, without the empty ones with which a spreadsheet pads a row."""
     return max((i for i, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _names_columns(cells: list[str], rows: list[list[str]]) -> bool:
+    """It has two known names that are not also values in their columns, and no number or sentence."""
+    values = {pair for row in rows if row != cells for pair in enumerate(row)}
+    names = {fold(cell) for place, cell in enumerate(cells) if (place, cell) not in values}
+    return len(names & KNOWN_COLUMNS) > 1 and not any(_VALUE.search(cell.strip()) for cell in cells)
 
 
 def _guess(sample: list[str], separator: str) -> _Guess:
@@ -42,12 +51,24 @@ def _guess(sample: list[str], separator: str) -> _Guess:
         else 0
         for cells in top
     ]
-    header = next((i for i, names in enumerate(known) if names), None)
-    if header is None:
-        header = next((i for i, cells in enumerate(top) if _reach(cells) >= max(usual, min(width, 2))), 0)
-    exact = next(islice(filter(_reach, csv.reader(sample, delimiter=separator)), header, None), [])
-    spaced = len(exact) > 1 and all(cell.startswith(" ") for cell in exact[1:])
-    return _Guess((known[header], width > 1, agreeing / len(rows)), separator, header, spaced)
+    first = next((i for i, cells in enumerate(top) if _reach(cells) >= max(usual, min(width, 2))), 0)
+    exact = islice(filter(_reach, csv.reader(sample, delimiter=separator)), len(top))
+    spaced = {i for i, cells in enumerate(exact) if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])}
+
+    def outranks_those_above(at: int) -> bool:
+        """A wide row above may be a header of other names, and this one data that happens to say `text`."""
+        if len(top[at]) == 1:
+            return at == first + 1 or len(top[first][0].split()) > 1
+        notes = (
+            _reach(top[i]) < _reach(top[first])
+            or (i in spaced and at not in spaced)  # A sentence with commas.
+            or any(_NOTE.search(cell.strip()) for cell in top[i])
+            for i in range(first, at)
+        )
+        return all(notes) or (_reach(top[at]) <= width and _names_columns(top[at], rows))
+
+    header = next((i for i, names in enumerate(known) if names and (i <= first or outranks_those_above(i))), first)
+    return _Guess((known[header], width > 1, agreeing / len(rows)), separator, header, header in spaced)
 
 
 def read_table(lines: Iterator[str], file: str, usual_separator: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -65,7 +86,7 @@ def read_table(lines: Iterator[str], file: str, usual_separator: str) -> Iterato
     for name, times in Counter(filter(None, names)).items():
         if times > 1:
             raise column_error(locate(file, at), name, f"the header has it {times} times.")
-    least, dotted = _reach(header), [name for name in names if name.startswith(("reward_model.", "extra_info."))]
+    least = _reach(header)
     for number, cells in rows:
         if cells == header:  # Files joined with `cat`.
             continue
@@ -76,12 +97,7 @@ def read_table(lines: Iterator[str], file: str, usual_separator: str) -> Iterato
                 f"{guess.separator!r} or a line break in quotes, and remove notes below the table."
             )
             raise column_error(locate(file, number), column, problem)
-        record: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        for name in dotted:  # As pandas flattens verl's layout.
-            outer, _, inner = name.partition(".")
-            if isinstance(nested := record.get(outer) or {}, dict) and (cell := record.pop(name)):
-                record[outer] = nested | {inner: cell}
-        yield number, record
+        yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
 def _rows(lines: Iterator[str], file: str, guess: _Guess) -> Iterator[tuple[int, list[str]]]:
