@@ -1,54 +1,51 @@
 """The one training loop. A recipe overrides one of its small methods, or registers a function."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss, estimator_inputs
+from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
 from hybridrl.algorithms.episodes import Episodes
-from hybridrl.algorithms.objectives import WeightingLoss
-from hybridrl.buffer import Buffer, Pipeline
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
-from hybridrl.config.asynchronous import is_buffered
 from hybridrl.config.plan import describe_plan
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import ROUTING
 from hybridrl.protocol import DataProto
 from hybridrl.resharding.published import Publisher
-from hybridrl.reward import REWARD_MANAGERS
+from hybridrl.reward import RewardManager
 from hybridrl.single_controller import WorkerGroup
+from hybridrl.trainer import assembly
 from hybridrl.trainer.agents import Agents
-from hybridrl.trainer.asynchronous.meeting import joined, weights_folder
 from hybridrl.trainer.asynchronous.programs import PROGRAMS, move_to_subfolder
-from hybridrl.trainer.asynchronous.source import BufferSource, offline_steps
 from hybridrl.trainer.background import in_background
 from hybridrl.trainer.base import Trainer
-from hybridrl.trainer.checkpoints.inputs import named_roles
 from hybridrl.trainer.collector import Collector
-from hybridrl.trainer.console import say
-from hybridrl.trainer.dry_run import dry_run
 from hybridrl.trainer.metrics import Metrics, batch_metrics
 from hybridrl.trainer.performance import Utilisation, token_counts
 from hybridrl.trainer.placement import Placement
-from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.prompts import Prompts
 from hybridrl.trainer.replicas import Replicas
-from hybridrl.trainer.schedule import Schedule
 from hybridrl.trainer.source import ExperienceSource, SyncSource
 from hybridrl.trainer.updates import deal, run_updates, without_idle_rows
 from hybridrl.trainer.validation import validate
-from hybridrl.trainer.warmup import add_warmup
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
-from hybridrl.workers.base import tokenizer_of
 from hybridrl.workers.ref_policy import reference_is_actor
 
 
 class PPOTrainer(Trainer):
     actor_rollout_cls: type[ActorRolloutWorker] = ActorRolloutWorker
+
+    # `assembly` sets these before the first step.
+    tokenizer: Any
+    agents: Agents
+    prompts: Prompts
+    rule_scorer: RewardManager | None
+    resharding: Replicas | Publisher
+    source: ExperienceSource
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -64,13 +61,10 @@ class PPOTrainer(Trainer):
         self.resharding.release()
         batch = self.annotate(batch)
         batch = self.compute_advantages(batch)
-        metrics = batch_metrics(batch) | token_counts(batch)
-        self.tracking.keep(batch)
+        metrics = self._note_batch(batch)
         batch = self.resample(batch)
         metrics |= self._update_models(batch)
-        if (self.global_step - self.config.warmup.steps) % self.config.trainer.sync_interval == 0:
-            with self.recorder.timed("update_weights"):
-                self.resharding.sync()
+        self._sync_if_due()
         return metrics
 
     def columns_needed(self) -> set[str]:
@@ -97,6 +91,11 @@ class PPOTrainer(Trainer):
         with self.recorder.timed("adv"):
             self.recorder.add(self.advantages.add_to(batch))
         return batch
+
+    def _note_batch(self, batch: DataProto) -> Metrics:
+        metrics = batch_metrics(batch) | token_counts(batch)
+        self.tracking.keep(batch)
+        return metrics
 
     def resample(self, batch: DataProto) -> DataProto:
         """PF-PPO's redrawing of the rows, if it is on."""
@@ -156,6 +155,11 @@ class PPOTrainer(Trainer):
         metrics |= self._utilisation(self.actor_rollout.take_work(), self.recorder["timing_s/update_actor"])
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
 
+    def _sync_if_due(self) -> None:
+        if (self.global_step - self.config.warmup.steps) % self.config.trainer.sync_interval == 0:
+            with self.recorder.timed("update_weights"):
+                self.resharding.sync()
+
     def validate(self) -> Metrics:
         if (self.global_step - self.config.warmup.steps) % self.config.trainer.sync_interval:  # The rollout is behind.
             self.resharding.sync()
@@ -165,82 +169,11 @@ class PPOTrainer(Trainer):
         """A recipe can add measures of its own to each row's `reward_parts` here."""
         return batch
 
-    def _describe(self, placement: Placement) -> list[str]:
-        return describe_plan(self.config, self.config.trainer.device, placement.workers)
-
-    def _dry_run(self, placement: Placement) -> None:
-        dry_run(self.config, placement.workers, {*self.columns_needed(), *self.actor_loss.outputs})
-
-    def _prepare(self, placement: Placement, stack: ExitStack) -> None:
-        config, manager = self.config, self.config.reward.reward_manager
-        self._weigh_in_the_loss()
-        Pipeline(config.buffer)  # It checks the operators and their arguments.
-        self.tokenizer = tokenizer_of(config.actor_rollout_ref.model)
-        self.agents = Agents(config, self.tokenizer, stack)
-        self.prompts = prompts = Prompts(config, self.tokenizer, self.checkpoints.saved("data"), plan=self.agents.plan)
-        by_epochs = config.trainer.total_epochs * prompts.sampler.steps_per_epoch
-        stored = offline_steps(config, self.run_folder, self.checkpoints.resumes) if config.trainer.offline else None
-        self.total_steps = config.trainer.total_training_steps or stored or by_epochs
-        say(f"data     {prompts}; {self.total_steps} steps")
-        self.checkpoints.expect("data", prompts.source, prompts.identity())
-        add_warmup(self)
-        check_models(config, self.tokenizer, prompts.longest)
-        check_back_ends(config, placement.workers, installed=not placement.on_cluster)
-        self._rules = None
-        if config.reward.effective_rule_weight and prompts.scored_sources and config.trainer.mode != "train":
-            self._rules = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
-            stack.callback(self._rules.close)
-            self._rules.wait_ready()
-
-    def _weigh_in_the_loss(self) -> None:
-        """Stale tokens' weights need the old log-probs. If only the loss reads either, that is one pass less."""
-        algorithm, actor = self.config.algorithm, self.config.actor_rollout_ref.actor
-        correction = algorithm.rollout_correction
-        by_token = correction.rollout_is == "token" and not correction.rollout_is_batch_normalize
-        stock = type(self.actor_loss) is ActorLoss and type(self.advantages) is AdvantagePipeline
-        unread = not correction.bypass_mode and "rollout_is_weights" not in estimator_inputs(algorithm)
-        if self.config.trainer.max_staleness and actor.skip_old_log_prob and by_token and stock and unread:
-            unweighted = replace(algorithm, rollout_correction=replace(correction, rollout_is=None))
-            self.advantages = AdvantagePipeline(unweighted, self.config.data.max_response_length)
-            self.actor_loss = WeightingLoss(actor, correction)
-
-    def _train(self, placement: Placement) -> None:
-        config, mode = self.config, self.config.trainer.mode
-        if mode in PROGRAMS:
-            return PROGRAMS[mode](self, placement)
-        with ExitStack() as stack:
-            buffer = stack.enter_context(joined(config, self.run_folder)) if is_buffered(config) else None
-            self.init_workers(placement)
-            generated = self._connect(placement, buffer)
-            states = {"data": self.source, "advantages": self.advantages, "rewards": self._rules, "recipe": self}
-            roles = named_roles(config, placement.groups, {"actor": self.actor_rollout} | vars(self))
-            self.resharding.release()  # The optimizer's state may fit only while the rollout sleeps.
-            self.global_step = self.checkpoints.restore(roles, states)
-            self.resharding.sync()
-            first = config.warmup.steps
-            stack.enter_context(self.source.running(max(0, self.global_step - first), self.total_steps - first))
-            Schedule(self, config.trainer, validates=bool(self.prompts.val and generated)).run()
-
-    def _connect(self, placement: Placement, buffer: Buffer | None) -> SyncSource | None:
-        """Settle where the weights go and the batches come from. Returns what generates in this program."""
-        config, actor, generated = self.config, self.actor_rollout, None
-        self.resharding: Replicas | Publisher
-        self.source: ExperienceSource
-        if buffer and config.trainer.mode == "train":
-            self.resharding = Publisher(config, actor, weights_folder(config, self.run_folder, buffer))
-        else:
-            self.resharding = Replicas(config, placement, actor)
-            self.source = generated = self.start_generating(placement, self.resharding)
-        if buffer:
-            restarted = self.checkpoints.begun
-            self.source = BufferSource(config, buffer, actor, self.resharding, generated, self.recorder, restarted)
-        return generated
-
     def start_generating(self, placement: Placement, rollouts: Replicas) -> SyncSource:
         config, model = self.config, self.config.actor_rollout_ref.model
-        self.agents.start(placement, self._rules)
+        self.agents.start(placement, self.rule_scorer)
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
-        self.collector = Collector(config, stops, rollouts, self._rules, self.reward_model, self.agents)
+        self.collector = Collector(config, stops, rollouts, self.rule_scorer, self.reward_model, self.agents)
         return SyncSource(config, self.prompts, self.collector, self.recorder)
 
     def init_workers(self, placement: Placement) -> None:
@@ -264,3 +197,15 @@ class PPOTrainer(Trainer):
         options = self.config.reward.reward_model
         scores = options.enable and self.config.trainer.mode != "train"
         self.reward_model = placement.group(RewardModelWorker, self.config, own=options) if scores else None
+
+    def _describe(self, placement: Placement) -> list[str]:
+        return describe_plan(self.config, self.config.trainer.device, placement.workers)
+
+    def _dry_run(self, placement: Placement) -> None:
+        assembly.dry_run(self, placement)
+
+    def _prepare(self, placement: Placement, stack: ExitStack) -> None:
+        assembly.prepare(self, placement, stack)
+
+    def _train(self, placement: Placement) -> None:
+        assembly.train(self, placement)
