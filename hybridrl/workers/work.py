@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hybridrl.engine.packing import pack
+
 # The makers' dense bfloat16 figures, in TFLOP/s. The first that is part of a device's name counts.
 _PEAKS = {
     "B200": 2250,
@@ -33,15 +35,8 @@ class Work(NamedTuple):
 
 
 def count_work(sequences: Iterable[np.ndarray], scored: int) -> Work:
-    tokens = attended = 0
-    before = np.empty(0, np.int64)
-    for sequence in sorted(sequences, key=np.ndarray.tobytes):
-        length = min(len(before), len(sequence))
-        shared = int(np.append(before[:length] != sequence[:length], True).argmax())
-        tokens += len(sequence) - shared
-        attended += (len(sequence) * (len(sequence) + 1) - shared * (shared + 1)) // 2
-        before = sequence
-    return Work(tokens, scored, attended)
+    positions = pack(list(sequences)).positions
+    return Work(len(positions), scored, int((positions + 1).sum()))
 
 
 @functools.cache
