@@ -63,7 +63,7 @@ def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Pr
 
 def _with_images(row: Row, tokenizer: Any, processor: Processor, kwargs: dict[str, Any]) -> str:
     """The template's text, in which each image has as many placeholders as it will have features."""
-    text = tokenizer.apply_chat_template(list(map(_in_parts, row.messages)), **kwargs | {"tokenize": False})
+    text = tokenizer.apply_chat_template(list(map(in_parts, row.messages)), **kwargs | {"tokenize": False})
     first, *rest = text.split(token := tokenizer.convert_ids_to_tokens(processor.token_id))
     if len(rest) != len(row.images):
         raise ValueError(f"it has {len(row.images)} images, and {token} {len(rest)} times after the chat template.")
@@ -71,7 +71,7 @@ def _with_images(row: Row, tokenizer: Any, processor: Processor, kwargs: dict[st
     return first + "".join(processor.text(*image.size, tokenizer) + after for image, after in pairs)
 
 
-def _in_parts(message: Message) -> Message:
+def in_parts(message: Message) -> Message:
     pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
     return message | {"content": [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]}
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridrl.config.examples import ExamplesConfig, SFTDataConfig
-from hybridrl.data.encoding import _in_parts
+from hybridrl.data.encoding import in_parts
 from hybridrl.data.errors import DataError, column_error, first_line
 from hybridrl.data.examples import Example, common_length
 from hybridrl.data.masks import assistant_tokens
@@ -32,7 +32,7 @@ class _WithParts:
         return self._tokenizer(*args, **kwargs)
 
     def apply_chat_template(self, chat: list[Message], **kwargs: Any) -> Any:
-        return self._tokenizer.apply_chat_template(list(map(_in_parts, chat)), **kwargs)
+        return self._tokenizer.apply_chat_template(list(map(in_parts, chat)), **kwargs)
 
 
 class Encoder:
