@@ -270,6 +270,32 @@ def test_the_sample_is_bounded_and_the_same_after_going_back(tmp_path, monkeypat
         assert sum(span.get("omitted", 0) for span in response["spans"]) == response["length"] - 10
 
 
+def test_the_sample_decodes_only_what_it_keeps_and_rewrites_only_to_thin_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", SECRET)
+    monkeypatch.setattr(groups, "MAX_TOKENS", 8)
+    decoded, pieces = [], groups._pieces
+    monkeypatch.setattr(groups, "_pieces", lambda ids, tokenizer: decoded.extend(ids) or pieces(ids, tokenizer))
+    batch = batch_of([SECRET + " x1" * 5000 + SECRET], 1)
+    sample, file = sample_in(tmp_path, 1), tmp_path / "groups.jsonl"
+    sample.add(batch, 1, tiny_tokenizer(), last=False)
+    assert len(decoded) < 1100
+    head, *_, tail = lines(file)[0]["responses"][0]["spans"]
+    assert (head["tokens"], tail["tokens"]) == (["???"], [""] * 4)
+    inode = file.stat().st_ino
+    sample.add(batch, 2, tiny_tokenizer(), last=False)
+    assert file.stat().st_ino == inode
+    file.write_bytes(file.read_bytes()[:-9])  # As a kill leaves it.
+    sample.add(batch, 3, tiny_tokenizer(), last=False)
+    assert [group["step"] for group in lines(file)] == [1, 3]
+
+
+def test_a_character_that_is_never_finished_is_not_waited_for():
+    tokenizer = tiny_tokenizer()
+    cat = tokenizer.encode("猫", add_special_tokens=False)
+    pieces = groups._pieces(ids := cat[:1] * 70 + cat + cat[:1], tokenizer)
+    assert "".join(pieces) == tokenizer.decode(ids) and max(map(len, pieces)) == 32
+
+
 @given(st.integers(1, 20_000))
 def test_the_kept_steps_cover_any_run(latest):
     kept = [step for step in range(1, latest + 1) if groups.is_kept(step, latest)]

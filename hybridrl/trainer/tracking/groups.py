@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,14 @@ from tokenizers.decoders import DecodeStream
 from hybridrl import redaction
 from hybridrl.algorithms.episodes import Episodes
 from hybridrl.protocol import DataProto
-from hybridrl.trainer.records import GROUPS, GROUPS_FORMAT, Record, read_records
+from hybridrl.trainer.records import GROUPS, GROUPS_FORMAT, Record
 from hybridrl.trainer.run_folder import RunFolder
 from hybridrl.trainer.tracking.rollouts import mean_advantages, plain, prompt_text, safe_text, token_ids, truth_text
 
 MAX_STEPS, MAX_ROWS, MAX_TOKENS, MAX_CHARACTERS = 32, 16, 32_768, 4000  # Of a run, a group, a step and a prompt.
+_OVERLAP = 512  # Tokens that are read beyond a cut, since a secret may lie across it.
+_LONGEST_CHARACTER = 32  # In tokens, generously.
+_WHOLE_LINE = re.compile(r'\{"format_version":\d+,"step":(\d+),.*\n')
 
 
 def is_kept(step: int, latest: int) -> bool:
@@ -28,17 +32,23 @@ class GroupSample:
         self._store, self._path, self._count = folder.store, folder.path / GROUPS, count
 
     def go_back(self, step: int) -> None:
-        if self._path.exists():
-            self._rewrite(lambda kept: kept <= step, [])
+        self._thin(lambda kept: kept <= step)
 
     def add(self, batch: DataProto, step: int, tokenizer: Any, last: bool) -> None:
         if self._count and (last or is_kept(step, step)):
             new = [{"format_version": GROUPS_FORMAT, "step": step, **g} for g in _groups(batch, self._count, tokenizer)]
-            self._rewrite(lambda kept: kept < step and is_kept(kept, step), new)
+            self._thin(lambda kept: kept < step and is_kept(kept, step))
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(group, separators=(",", ":")) + "\n" for group in new)
 
-    def _rewrite(self, keep: Callable[[int], bool], new: list[Record]) -> None:
-        groups = [*(group for group in read_records(self._path) if keep(group["step"])), *new]
-        self._store.write(GROUPS, "".join(json.dumps(group, separators=(",", ":")) + "\n" for group in groups))
+    def _thin(self, keep: Callable[[int], bool]) -> None:
+        """Without parsing: the file can hold a million tokens."""
+        if self._path.exists():
+            with self._path.open(encoding="utf-8", errors="replace") as file:
+                lines = list(file)
+            kept = [line for line in lines if (whole := _WHOLE_LINE.match(line)) and keep(int(whole[1]))]
+            if len(kept) < len(lines):
+                self._store.write(GROUPS, "".join(kept))
 
 
 def _groups(batch: DataProto, count: int, tokenizer: Any) -> list[Record]:
@@ -67,7 +77,7 @@ def _groups(batch: DataProto, count: int, tokenizer: Any) -> list[Record]:
             "length": len(ids),
             "trained": int(mask.count_nonzero()),
             "truncated": batch["truncated"][row],
-            "spans": _spans(_without_secrets(_pieces(ids, tokenizer)), advantages.tolist(), mask.tolist(), limit),
+            "spans": _spans(ids, advantages, mask, limit, tokenizer),
         }
         for row, mean, (ids, advantages, mask) in zip(rows, mean_advantages(batch, rows), per_token, strict=True)
     }
@@ -86,13 +96,18 @@ def _groups(batch: DataProto, count: int, tokenizer: Any) -> list[Record]:
 
 def _pieces(ids: list[int], tokenizer: Any) -> list[str]:
     """Each token's text. A character of several tokens goes to the last of them."""
+    pieces, waiting = [], 0
     try:
         stream, backend = DecodeStream(skip_special_tokens=False), tokenizer.backend_tokenizer
-        pieces = [stream.step(backend, token) or "" for token in ids]
+        for end, token in enumerate(ids, 1):
+            pieces.append(stream.step(backend, token) or "")
+            waiting = 0 if pieces[-1] else waiting + 1
+            # A character that is never finished. At each token, the stream would decode all that it has of it.
+            if waiting == _LONGEST_CHARACTER or (waiting and end == len(ids)):
+                pieces[-1] = backend.decode(ids[end - waiting : end], skip_special_tokens=False)
+                stream, waiting = DecodeStream(skip_special_tokens=False), 0
     except Exception:  # A tokenizer of another kind, or one whose later tokens rewrite earlier text.
         return [tokenizer.decode([token]) for token in ids]
-    if pieces and not pieces[-1]:  # The response ends inside a character.
-        pieces[-1] = backend.decode(ids, skip_special_tokens=False)[sum(map(len, pieces)) :]
     return pieces
 
 
@@ -111,14 +126,18 @@ def _alike(a: str, b: str) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _spans(pieces: list[str], advantages: list[float], mask: list[int], limit: int) -> list[Record]:
+def _spans(ids: list[int], advantages: Any, mask: Any, limit: int, tokenizer: Any) -> list[Record]:
     """Runs of tokens with one advantage, which is null where they are not trained on. A long middle is left out."""
 
     def runs(start: int, end: int) -> list[Record]:
-        found = itertools.groupby(range(start, end), lambda i: float(f"{advantages[i]:.3g}") if mask[i] else None)
+        first = max(0, start - _OVERLAP)
+        pieces = _without_secrets(_pieces(ids[first : end + _OVERLAP], tokenizer))[start - first :]
+        pairs = zip(advantages[start:end].tolist(), mask[start:end].tolist(), strict=True)
+        shown = [float(f"{advantage:.3g}") if trained else None for advantage, trained in pairs]
+        found = itertools.groupby(range(end - start), shown.__getitem__)
         return [{"advantage": advantage, "tokens": [pieces[i] for i in run]} for advantage, run in found]
 
-    if (length := len(pieces)) <= limit:
+    if (length := len(ids)) <= limit:
         return runs(0, length)
     half = limit // 2
     return [*runs(0, half), {"omitted": length - 2 * half}, *runs(length - half, length)]
