@@ -10,7 +10,8 @@ INSTRUCTION = (
 
 def convert(raw: Raw) -> Problem | None:
     question, answers = raw.text("question"), raw.get("golden_answers")
-    answers = [str(answer) for answer in answers] if isinstance(answers, list) else [raw.text("golden_answers")]
+    answers = answers if isinstance(answers, list) else [raw.text("golden_answers")]
+    answers = [str(answer) for answer in answers if answer is not None]
     if not any(map(str.strip, answers)):
         return None
     source = "searchR1_" + str(raw.get("data_source") or "nq").removeprefix("searchR1_")

@@ -60,6 +60,11 @@ def test_the_right_response_scores_one(convert, script, rows, response):
     assert score == 1
 
 
+def test_a_null_is_no_accepted_answer(convert):
+    [row] = convert("search_r1", [{"question": "Q?", "golden_answers": answers} for answers in ([None], ["A", None])])
+    assert row["reward_model"]["ground_truth"] == {"target": ["A"]}
+
+
 def test_a_faulty_row_is_named_and_leaves_the_earlier_output(convert, tmp_path):
     before = convert("aime", [{"problem": "Q?", "answer": 1}])
     with pytest.raises(SystemExit, match="row 2, column 'answer'"):
