@@ -1,5 +1,6 @@
 """The configs of the commands that train nothing: generation to a file, and its evaluation."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -79,16 +80,14 @@ class GenerationConfig(Config):
             raise ConfigError("Set model.path to a Hugging Face model: a name on the hub, or a folder.")
         if not self.data.output_path.lower().endswith(".parquet") or "://" in self.data.output_path:
             raise ConfigError("Set data.output_path to the local file to write, with a name that ends in .parquet.")
-        if self.data.custom_cls.path:
-            raise ConfigError("Generation copies the rows of a file, so it takes no data.custom_cls.")
         if roles.rollout.n > 1 and not roles.rollout.temperature:
             raise ConfigError(
                 f"At a temperature of 0, all {roles.rollout.n} responses are equal. Set data.n_samples=1."
             )
         _note_unread(
             self,
-            r"(?:algorithm|buffer|critic|reward|warmup)\.|trainer\.(?:total_|val_|\w+_freq)"
-            r"|data\.(?:val_|\w+_batch_size|lazy|source_weights|curriculum\.)"
+            r"(?:algorithm|buffer|critic|reward|warmup)\.|trainer\.(?:total_|val_|\w+_freq|logger|\w+_data_dir)"
+            r"|data\.(?:val_|\w+_batch_size|lazy|source_weights|curriculum)"
             rf"|{_ARR}\.(?:ref\.|rollout\.val_kwargs|actor\.(?!strategy|fsdp_config|megatron))",
         )
         check_layout(self)
@@ -133,11 +132,17 @@ class EvaluationConfig(Config):
     data: EvaluationDataConfig = section(EvaluationDataConfig)
 
     def check(self) -> None:
-        _note_unread(self, r"(?!reward\.|data\.(?:train_files|output_path|\w+_key))")
+        _note_unread(
+            self, r"(?!reward\.|data\.(?:train_files|output_path|\w+_key|default_source|infer_columns|system_prompt))"
+        )
         if self.reward.reward_model.enable or self.reward.judge.auxiliary:
             raise ConfigError(
                 "Evaluation loads no model, so it takes neither reward_model.enable nor reward.judge.auxiliary. "
                 "Serve a judge at reward.judge.url, or use main_ppo with trainer.val_only=true."
             )
-        if self.data.output_path and not self.data.output_path.lower().endswith(".json"):
-            raise ConfigError("data.output_path takes the metrics, in a file whose name ends in .json.")
+        if output := self.data.output_path:
+            if not output.lower().endswith(".json"):
+                raise ConfigError("data.output_path takes the metrics, in a file whose name ends in .json.")
+            written, *read = (os.path.realpath(os.path.expanduser(file)) for file in (output, *self.data.train_files))
+            if written in read:
+                raise ConfigError("data.output_path is the file of responses. Choose another.")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from hybridrl.config.offline import EvaluationConfig
-from hybridrl.data import read_records
+from hybridrl.data import DataError, read_records
 from hybridrl.data.errors import column_error
+from hybridrl.data.layout import find_column, fold
 from hybridrl.data.rows import Row, parse_row
 from hybridrl.errors import HybridRLError, did_you_mean
 from hybridrl.protocol import DataProto
@@ -24,6 +26,7 @@ from hybridrl.trainer.metrics import Metrics
 from hybridrl.trainer.validation import Scored, validation_metrics
 
 _RESPONSES_AT_A_TIME = 4096
+_LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]""", re.DOTALL)
 
 
 class Evaluation:
@@ -39,8 +42,8 @@ class Evaluation:
         say(*(f"{name:<{max(map(len, shown))}}  {value:.6g}" for name, value in shown.items()))
         if path := self.config.data.output_path:
             try:
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                Path(path).write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+                (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
             except OSError as error:
                 raise HybridRLError(f"data.output_path: cannot write {path} ({error.strerror}).") from None
 
@@ -89,23 +92,38 @@ class Evaluation:
     def _rows(self) -> Iterator[tuple[Row, list[str | None]]]:
         data = self.config.data
         for origin, record in read_records(data.train_files, "data.path", "val"):
-            responses = _column(record, origin, data.response_key, "data.response_key")
-            responses = responses if isinstance(responses, list) else [responses]
-            if not responses or not all(isinstance(response, str | None) for response in responses):
-                problem = f"expected text, or a list of texts, got {reprlib.repr(responses)}."
-                raise column_error(origin, data.response_key, problem)
+            responses = _responses(record, origin, data.response_key)
             if data.reward_model_key != "reward_model":
-                record["reward_model"] = _column(record, origin, data.reward_model_key, "data.reward_model_key")
-            for name in (data.response_key, data.image_key, "videos", "audios"):
-                record.pop(name, None)
-            if self.config.reward.reward_manager.name == "naive":  # It reads no prompt, so a row needs none.
-                record[data.prompt_key] = "-"
-            yield parse_row(record, origin, data), responses
+                record["reward_model"] = record[_column(record, origin, data.reward_model_key, "data.reward_model_key")]
+            # Responses left in a column such as `Output` would be taken for the ground truth.
+            spent = set(map(fold, (data.response_key, data.image_key, "videos", "audios")))
+            record = {name: value for name, value in record.items() if fold(name) not in spent}
+            try:
+                row = parse_row(record, origin, data)
+            except DataError:
+                if self.config.reward.reward_manager.name != "naive":
+                    raise
+                row = parse_row(record | {data.prompt_key: "-"}, origin, data)  # That manager reads no prompt.
+            yield row, responses
 
 
-def _column(record: dict[str, Any], origin: str, name: str, key: str) -> Any:
-    found = {str(column).lower(): value for column, value in record.items()}
-    if name.lower() not in found:
+def _responses(record: dict[str, Any], origin: str, name: str) -> list[str | None]:
+    found = record[_column(record, origin, name, "data.response_key")]
+    # That is how CSV and SQL hold a list. In a column of another name, it may be what a model wrote.
+    if fold(name) == "responses" and isinstance(found, str) and _LIST_AS_TEXT.fullmatch(found):
+        try:
+            found = json.loads(found)
+        except (ValueError, RecursionError):
+            raise column_error(origin, name, "a list in text must be JSON. Or save the file as parquet.") from None
+    found = found if isinstance(found, list) else [found]
+    if not found or not all(isinstance(response, str | None) for response in found):
+        raise column_error(origin, name, f"expected text, or a list of texts, got {reprlib.repr(found)}.")
+    return found
+
+
+def _column(record: dict[str, Any], origin: str, name: str, key: str) -> str:
+    """How the row spells it."""
+    if (found := find_column(record, name)) is None:
         problem = f"missing. The row has: {', '.join(map(str, record))}.{did_you_mean(name, map(str, record))}"
         raise column_error(origin, name, f"{problem} {key} names the column.")
-    return record.get(name, found[name.lower()])
+    return found

@@ -17,6 +17,7 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.fields import values_of
 from hybridrl.config.offline import GenerationConfig
 from hybridrl.data import DataError, PromptDataset, Task, check_files, read_records, stop_token_ids
+from hybridrl.data.readers import expand
 from hybridrl.trainer.agents import Agents
 from hybridrl.trainer.checkpoints.inputs import data_identity
 from hybridrl.trainer.collector import VALIDATION_STREAM, Collector
@@ -25,6 +26,7 @@ from hybridrl.trainer.generated import Output
 from hybridrl.trainer.metrics import Recorder
 from hybridrl.trainer.placement import Placement
 from hybridrl.trainer.preflight import check_back_ends, check_models
+from hybridrl.trainer.prompts import describe
 from hybridrl.trainer.recovery import with_restarts
 from hybridrl.trainer.replicas import Replicas
 from hybridrl.workers import ActorRolloutWorker
@@ -37,6 +39,7 @@ _DECISIVE = re.compile(
     r"|ignore_eos|task_sets|quantization|agent\.default_agent_loop|multi_turn\.(enable|max_\w+))"
 )
 _ADDED = {"responses": pa.string(), "response_lengths": pa.int64(), "response_truncated": pa.bool_()}
+_MESSAGES = "response_messages"
 
 
 class Generator(ActorRolloutWorker):
@@ -69,7 +72,7 @@ class Generation:
             self.tokenizer = tokenizer_of(roles.model)
             self.agents = Agents(config, self.tokenizer, stack)
             self.tasks = self._read_tasks()
-            self._added = _ADDED | ({"conversations": pa.string()} if self.agents.used else {})
+            self._added = _ADDED | ({_MESSAGES: pa.string()} if self.agents.used else {})
             check_models(config, self.tokenizer, self.tasks.longest_prompt)
             self.output.keep_rows(self._rows)
             if self.output.is_whole(identity := self._identity()):
@@ -87,19 +90,28 @@ class Generation:
 
     def _read_tasks(self) -> PromptDataset:
         config, data = self.config, self.config.data
-        if self.output.path in (Path(file).expanduser().resolve() for file in data.train_files):
-            raise ConfigError("data.output_path is the file of prompts. Choose another.")
-        check_files(data.train_files, "data.path")
-        options: dict[str, Any] = {"plan": self.agents.plan, "processor": processor_of(config)}
+        files = data.train_files
+        if not data.custom_cls.path:  # A user's class says for itself what an entry means.
+            check_files(files, "data.path", "train")
+            files = [file for entry in files for file in expand(entry, "train")]
+        if self.output.path in (Path(file).expanduser().resolve() for file in files):
+            raise ConfigError("data.output_path is the file of prompts, or one of them. Choose another.")
+        options: dict[str, Any] = {"plan": self.agents.plan, "processor": processor_of(config), "key": "data.path"}
         tasks = PromptDataset(
             data.train_files, self.tokenizer, data, split="train", seed=config.trainer.seed, **options
         )
-        say(f"data     {len(tasks)} prompts" + (f" ({tasks.dropped} more were too long)" if tasks.dropped else ""))
+        say(f"data     {describe(tasks, 'usable')}")
         return tasks
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         """Each task's record as it is stored, with its nulls and images."""
-        records = enumerate(read_records(self.config.data.train_files, "data.path", "train"))
+        data = self.config.data
+        if data.custom_cls.path:  # Asked again, a user's class may give other items.
+            for task in self.tasks:
+                images = [{"bytes": image} for image in task.images or ()]
+                yield task.row | ({data.image_key: images} if images else {})
+            return
+        records = enumerate(read_records(data.train_files, "data.path", "train"))
         for task in self.tasks:
             origin, record = next((found for index, found in records if index == task.index), (None, {}))
             if origin != task.origin:
@@ -146,7 +158,7 @@ class Generation:
             "response_truncated": batch["truncated"][lasts].tolist(),
         }
         if self.agents.used:
-            columns["conversations"] = [json.dumps(talk, default=str) for talk in batch["messages"][lasts]]
+            columns[_MESSAGES] = [json.dumps(talk, default=str) for talk in batch["messages"][lasts]]
         places = zip(batch["index"][lasts].tolist(), batch["sample"][lasts].tolist(), strict=True)
         for episode, (index, sample) in enumerate(places):
             for name, values in columns.items():

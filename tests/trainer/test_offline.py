@@ -128,7 +128,23 @@ def test_an_agent_whose_episode_fails_leaves_a_null(generate, tmp_path):
     agent = f"rollout.agent.path={tmp_path}/loop.py", "rollout.agent.default_agent_loop=mine"
     table = pq.read_table(generate("out", *agent, "rollout.agent.max_retries=0"))
     assert [texts.count(None) for texts in table["responses"].to_pylist()] == [3, 3, 0, 0, 0]
-    assert json.loads(table["conversations"][2][0].as_py())[-1]["role"] == "assistant"
+    assert json.loads(table["response_messages"][2][0].as_py())[-1]["role"] == "assistant"
+
+
+def test_a_folder_of_splits_and_a_users_class_give_their_own_rows(generate, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    write(folder / "train.jsonl", ROWS[:1]), write(folder / "test.jsonl", ROWS[1:])
+    table = pq.read_table(generate("split", f"data.path={folder}"))
+    assert table["prompt"].to_pylist() == [ROWS[0]["prompt"]]
+    with pytest.raises(HybridRLError, match="or one of them"):
+        generate("split", f"data.path='{tmp_path}/*.parquet'", "data.overwrite=true")
+    (tmp_path / "own.py").write_text(
+        "class Own(list):\n    def __init__(self, data_files):\n"
+        "        super().__init__({'question': word, 'answer': 1} for word in data_files[0].split('-'))\n"
+    )
+    own = f"data.custom_cls.path={tmp_path}/own.py", "data.custom_cls.name=Own", "data.path=ab-ba"
+    table = pq.read_table(generate("own", *own))
+    assert table.select(["question", "answer"]).to_pydict() == {"question": ["ab", "ba"], "answer": [1, 1]}
 
 
 @pytest.mark.slow
@@ -208,3 +224,16 @@ def test_evaluation_logs_each_part_over_the_rows_that_have_it_and_hides_no_failu
         evaluate(tmp_path, rows, custom)
     with pytest.raises(HybridRLError, match=r"row 1, column 'response'.*Did you mean responses"):
         evaluate(tmp_path, rows, "data.response_key=response")
+
+
+def test_evaluation_reads_flat_rows_as_training_does(tmp_path):
+    chat = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "#### 3"}]
+    rows = [{"messages": chat, "Responses": json.dumps(["#### 3", "#### 4", "#### 4", "#### 4"])}]
+    assert evaluate(tmp_path, rows, "data.default_source=gsm8k")["test_score/gsm8k"] == 0.25
+    with pytest.raises(HybridRLError, match="must be JSON"):
+        evaluate(tmp_path, [{"responses": "['a' 'b']"}])
+    with pytest.raises(HybridRLError, match="ground_truth"):  # A response is never its own truth.
+        evaluate(tmp_path, [{"Output": "#### 3"}], "data.default_source=gsm8k", "data.response_key=output")
+    assert not load_config(["data.path=a.json", "data.default_source=gsm8k"], schema=EvaluationConfig).notices
+    with pytest.raises(HybridRLError, match="is the file of responses"):
+        load_config(["data.path=a.json", "data.output_path=./a.json"], schema=EvaluationConfig)
