@@ -18,6 +18,7 @@ from hybridrl.data.errors import DataError, column_error, first_line, locate
 
 MAX_LINE_CHARACTERS = 256 * 2**20
 ROWS_IN_A_BATCH = 256
+JSON_COLUMN = {b"hybridrl.encoding": b"json"}  # The metadata of a column whose values have no one type in Arrow.
 
 Pieces = Iterator[tuple[int, Any]]
 """Each row with its number; or, from a columnar source, each Arrow batch with the number of its first row."""
@@ -36,8 +37,12 @@ def numbered(batches: Iterator[Any]) -> Pieces:
 
 def rows_of(batch: Any, file: str, first: int) -> list[dict[str, Any]]:
     try:
-        return batch.to_pylist(maps_as_pydicts="strict")
-    except (ValueError, KeyError, OverflowError) as error:
+        rows = batch.to_pylist(maps_as_pydicts="strict")
+        for name in (field.name for field in batch.schema if JSON_COLUMN.items() <= (field.metadata or {}).items()):
+            for row in rows:
+                row[name] = json.loads(row[name]) if isinstance(row[name], str) else row[name]
+        return rows
+    except (ValueError, KeyError, OverflowError, RecursionError) as error:
         if len(batch) > 1:
             return [row for i in range(len(batch)) for row in rows_of(batch.slice(i, 1), file, first + i)]
         for column in range(batch.num_columns) if batch.num_columns > 1 else ():

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from hybridrl.trainer.console import say
 
 _WINDOW = 4096  # Rows that compete with each other. Diversity costs its square.
 _PROMPTS_AT_A_TIME = 256
-_GENERATED = ("responses", "response_lengths", "response_truncated")
+_GENERATED = ("responses", "response_lengths", "response_truncated", "response_messages")
 
 
 class Curation:
@@ -157,13 +157,7 @@ class Curation:
             with path.open("w") as file:
                 file.writelines(f"{to_json(record)}\n" for record in records())
             return
-        # Parquet would make 18.0 of an 18 that stands beside a 2.5, and a scorer that compares texts would notice.
-        mixed = {int, float} <= {type(record["reward_model"]["ground_truth"]) for record in records()}
-
-        def exact() -> Iterator[dict[str, Any]]:
-            return (record | {"reward_model": to_json(record["reward_model"])} for record in records())
-
-        write_parquet(exact if mixed else records, path)
+        write_parquet(records, path)
 
 
 def _batch(tasks: dict[int, Task], responses: list[tuple[int, str]]) -> DataProto:

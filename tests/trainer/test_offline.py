@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from hybridrl.config import load_config
 from hybridrl.config.offline import ClassicGenerationConfig, EvaluationConfig, GenerationConfig
-from hybridrl.data import load_tokenizer
+from hybridrl.data import load_tokenizer, read_records
 from hybridrl.data.parquet_writer import write_parquet
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import WorkerError
@@ -190,6 +190,17 @@ def test_a_column_without_one_type_is_written_as_json(tmp_path):
         {"truth": '"a"', "empty": "{}", "info": {"a": 1, "b": None}, "late": None},
         {"truth": "[1]", "empty": None, "info": {"a": None, "b": "x"}, "late": 1.5},
     ]
+
+
+@pytest.mark.parametrize("values", [[18, "1/2", r"\frac12", None], [18, 2.5], [{"a": [1]}, {"a": [0.5]}], ["a", ["a"]]])
+def test_each_value_is_read_back_as_it_was_written(tmp_path, values):
+    write_parquet(lambda: ({"answer": value} for value in values), file := tmp_path / "a.parquet")
+    assert repr([record["answer"] for _, record in read_records([str(file)], "key")]) == repr(values)
+
+
+def test_answers_of_several_types_survive_generation(generate):
+    rows = [{"question": "ab", "answer": answer} for answer in (18, "1/2")]
+    assert [row["answer"] for _, row in read_records([str(generate("out", rows=rows))], "key")] == [18, "1/2"]
 
 
 def evaluate(folder, rows, *settings):
