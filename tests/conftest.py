@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 from pathlib import Path
@@ -11,6 +12,16 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("slow_after")) and not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname] += 1
+            if cases[item.path, item.originalname] > mark.args[0]:
+                item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

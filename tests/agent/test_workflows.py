@@ -53,6 +53,7 @@ def test_an_agent_on_the_official_client_is_trained_through_the_endpoint(agents,
     assert len(agents.batch) == 9 and metrics[GAP] < 1e-4 and metrics["actor/grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_it_learns_through_the_endpoint(agents):
     faster = "actor.optim.optimizer=AdamW", "actor.optim.lr=2e-3", "rollout.n=8", "trainer.total_training_steps=10"
     agents.train(*agents.with_loop(OPENAI_AGENT), *faster)

@@ -38,6 +38,7 @@ def test_raw_files_are_not_overwritten(tmp_path):
     assert pq.read_table(tmp_path / "train.parquet").to_pylist() == [RAW]
 
 
+@pytest.mark.slow
 def test_every_real_solution_scores_as_right(shared, tmp_path, load):
     assert convert(shared / "data/gsm8k", tmp_path).returncode == 0
     assert len(load(str(tmp_path / "test.parquet"), max_prompt_length=2048)) == 1319

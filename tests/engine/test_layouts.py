@@ -225,6 +225,7 @@ def test_experts_that_are_modules_may_get_no_tokens_on_a_rank(four, tiny, tmp_pa
 
 
 @pytest.mark.parametrize(("family", "fsdp_size"), [("mixtral", -1), ("deepseek_v3", 2), ("llama", -1)])
+@pytest.mark.slow_after(1)
 def test_shards_are_read_saved_and_loaded_bit_for_bit(four, tiny, moe, tmp_path, family, fsdp_size):
     path = moe.get(family) or tiny(family)  # Six experts and 259 embeddings do not divide by four.
 

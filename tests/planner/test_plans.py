@@ -50,6 +50,7 @@ def test_parameters_are_counted_from_the_config(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_after(4)
 def test_each_family_is_planned_from_its_config_alone(tmp_path, family):
     model = tiny_model(family)
     model.config.save_pretrained(tmp_path)
@@ -192,6 +193,7 @@ def test_it_says_so_if_nothing_helps(tmp_path):
 
 
 @pytest.mark.parametrize(("model", "workers"), [(SMALL, 8), (MEDIUM, 64), (HUGE, 512)])
+@pytest.mark.slow
 def test_each_large_launch_fits_as_the_docs_show(tmp_path, capsys, monkeypatch, model, workers):
     (tmp_path / "python").write_text('#!/bin/sh\nshift 2; printf "%s\\n" "$@"\n')  # Shows its arguments.
     (tmp_path / "python").chmod(0o755)

@@ -59,6 +59,7 @@ def test_each_recipe_trains(tmp_path, tiny, execute, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_after(2)
 def test_each_large_launch_is_a_valid_config(tmp_path, execute, capsys, name):
     (tmp_path / "python").write_text('#!/bin/sh\nshift; printf "%s\\n" "$@"\n')  # Shows the arguments that it is given.
     (tmp_path / "python").chmod(0o755)

@@ -54,6 +54,7 @@ def same_result(run, expected, model):
 
 
 @pytest.mark.parametrize(("replicas", "transport"), [(1, "checkpoint"), (2, "auto")])
+@pytest.mark.slow_after(1)
 def test_two_ranks_deliver_every_tensor_to_a_pool(tmp_path, tiny, ray_pool, expected, replicas, transport):
     pool = "rollout.enable_resource_pool=true", f"rollout.n_gpus_per_node={replicas}"
     run = train(
@@ -70,6 +71,7 @@ def test_each_rank_feeds_the_replica_beside_it_through_shared_memory(tmp_path, t
     same_result(run, expected, tiny())
 
 
+@pytest.mark.slow
 def test_a_replica_that_dies_is_replaced_and_no_training_is_lost(tmp_path, tiny, ray_pool, expected, caplog):
     class Killing(PPOTrainer):
         """Once while the trainer still needs what it generated, and once between two steps."""

@@ -74,6 +74,7 @@ def test_it_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["error", "ctrl-c", "killed"])
+@pytest.mark.slow_after(1)
 def test_it_leaves_no_process_behind(tmp_path, ending):
     with driver(tmp_path) as (process, children):
         if ending == "error":

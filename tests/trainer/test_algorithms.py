@@ -26,6 +26,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_after(5)
 def test_the_gradient_is_the_same_on_one_worker_and_on_two(tmp_path, tiny, ray_pool, case):
     """Two mini-batches, so that the second has ratios away from 1; no clipping, which would hide a wrong scale."""
     common = "actor.ppo_mini_batch_size=3 actor.policy_loss.dro_beta=0.5 actor.optim.clip_grad=1e9 actor.optim.lr=0.01"

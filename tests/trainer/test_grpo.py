@@ -107,6 +107,7 @@ def test_each_shortcut_gives_the_plain_paths_result(tmp_path, tiny, mini):
     assert bool(fast.series("timing_s/old_log_prob")) == (mini == 1) and plain.series("timing_s/old_log_prob")
 
 
+@pytest.mark.slow
 def test_bfloat16_with_offload_and_recomputation_passes_the_sync_checks(tmp_path, tiny, ray_pool):
     settings = ["model.compute_dtype=bfloat16", "model.enable_gradient_checkpointing=true", "actor.use_kl_loss=true"]
     settings += [

@@ -28,6 +28,7 @@ def test_ulysses_trains_the_actor_and_the_critic_as_one_worker_does(tmp_path, ti
 
 
 @pytest.mark.parametrize("mode", ["R2", "R3"])
+@pytest.mark.slow_after(1)
 def test_routing_replay_changes_only_the_updates_after_the_router_has_moved(tmp_path, tiny, ray_pool, mode):
     model, replay = tiny("qwen3_moe"), f"actor.router_replay.mode={mode}"
     on_two = "trainer.launcher=ray", "trainer.n_gpus_per_node=2"

@@ -113,6 +113,7 @@ def test_model_and_rule_scores_are_weighted_together(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(("family", "workers"), [("llama", 2), ("gpt2", 1)])
+@pytest.mark.slow_after(1)
 def test_lora_reaches_the_rollout_and_exports_both_ways(tmp_path, tiny, ray_pool, family, workers):
     class Inspecting(Recording):
         def save(self, folder):
@@ -152,6 +153,7 @@ def test_lora_on_the_output_layer_is_refused(tmp_path, tiny):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow_after(1)
 def test_the_exact_kl_to_a_teacher_of_another_shape(tmp_path, tiny, ray_pool, workers):
     teacher = save_tiny(tmp_path / "teacher", "gemma2", hidden_size=48)
     settings = [

@@ -55,6 +55,7 @@ def test_tokens_name_the_weights_that_drew_them_and_are_weighted_for_their_age(t
 @pytest.mark.parametrize(
     "then", [["trainer.max_staleness=3"], ["trainer.max_staleness=1"], []], ids=["same", "less", "none"]
 )
+@pytest.mark.slow_after(1)
 def test_a_resume_with_prompts_in_flight_skips_and_repeats_none(tmp_path, tiny, then):
     stop(2, tmp_path, tiny(), steps(6), "trainer.max_staleness=3", trainer=Noting)
     train(tmp_path, tiny(), steps(6), *then, trainer=Noting)

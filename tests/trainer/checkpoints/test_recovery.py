@@ -69,6 +69,7 @@ def test_a_run_goes_back_after_deaths_and_ends_as_if_there_had_been_none(tmp_pat
     ]
 
 
+@pytest.mark.slow
 def test_a_hang_is_named_and_restarts_have_a_limit(tmp_path, tiny, ray_pool):
     class Frozen(PPOTrainer):
         actor_rollout_cls, process = Mortal, None
@@ -120,6 +121,7 @@ class Straggler(Worker):
     ],
     ids=["collective timeout", "call timeout", "vanishes"],
 )
+@pytest.mark.slow_after(1)
 def test_a_rank_that_keeps_the_others_waiting_counts_as_lost(ray_pool, collective, call, leaves, message):
     with RayResourcePool([2], collective_timeout=collective) as pool:
         (group := RayWorkerGroup(pool, Straggler)).join()

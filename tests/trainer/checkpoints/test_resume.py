@@ -128,6 +128,7 @@ def test_the_source_hears_of_each_save_once_it_is_whole(tmp_path, tiny, monkeypa
     assert heard == [(2, True), (4, True), (5, True)]
 
 
+@pytest.mark.slow
 def test_two_workers_resume_exactly_on_two_and_to_rounding_on_one_and_three(tmp_path, tiny, ray_pool):
     momentum = [
         f"+{role}.optim.override_optimizer_config.momentum=0.9" for role in ("actor_rollout_ref.actor", "critic")
