@@ -81,11 +81,11 @@ def run(
             return
         config = load_config(argv, files=files, schema=_resolved(schema or Config))
         if (trainer is None or isinstance(trainer, str)) and not config.trainer.dry_run:
-            from hybridrl.trainer.first_checks import check_first_prompt, check_names
+            from hybridrl.trainer.first_checks import check_names, check_rl_run
 
             check_names(config)
             if trainer is None:
-                check_first_prompt(config)
+                check_rl_run(config)
         _resolved(trainer or "hybridrl.trainer.ppo.PPOTrainer")(config).fit()
     except HybridRLError as error:
         redaction.remember(word.partition("=")[::2] for word in argv)

@@ -1,15 +1,23 @@
 """Mistakes that show before a back end is imported, which takes seconds."""
 
+import contextlib
+import importlib.util
+import itertools
 import os
+import sys
 from pathlib import Path
+from typing import Any
 
 from hybridrl import redaction
 from hybridrl.config import Config, ConfigError
+from hybridrl.config.data import DataConfig
 from hybridrl.config.offline import EvaluationConfig
+from hybridrl.config.tracking import TRACKERS
 from hybridrl.data.errors import DataError, first_line
 from hybridrl.data.readers import check_files, is_file, read_records
 from hybridrl.data.rows import parse_row
-from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.data.sampler import PromptSampler
+from hybridrl.errors import HybridRLError, did_you_mean, install_command
 
 _HUB_SECONDS = 10
 
@@ -41,12 +49,42 @@ def check_names(config: Config) -> None:
             raise HybridRLError(f"{key}={path}: {problem}")
 
 
-def check_first_prompt(config: Config) -> None:
-    """A column that is misnamed shows in any row."""
-    data, file = config.data, config.data.train_files[0]
-    if data.custom_cls.path or data.skip_bad_rows or data.train_max_samples > 0 or not is_file(file):
+def check_rl_run(config: Config) -> None:
+    _check_extras(config)
+    data = config.data
+    if data.custom_cls.path or not all(map(is_file, data.train_files)):
         return
-    origin, record = next(read_records([file], "data.train_files", "train"))
+    records = read_records(data.train_files, "data.train_files", "train")
+    size = data.gen_batch_size or data.train_batch_size
+    first = next(records)
+    if not (data.skip_bad_rows or data.train_max_samples > 0):
+        _check_columns(*first, data)
+    rows = size
+    with contextlib.suppress(DataError):  # A later row is for the data set to judge.
+        rows = 1 + sum(1 for _ in itertools.islice(records, size - 1))
+    if not (data.source_weights or data.curriculum.used):
+        PromptSampler(rows, size, shuffle=False, seed=0)  # It refuses less than a batch.
+
+
+def _check_extras(config: Config) -> None:
+    """The commonest ones. On a cluster, only the workers need a back end."""
+    roles, trainer = config.actor_rollout_ref, config.trainer
+    needed = [(f"trainer.logger={name}", name, name) for name in trainer.loggers if name in TRACKERS]
+    if roles.model.uses_lora:
+        needed.append(("LoRA", "peft", "lora"))
+    maybe_cluster = trainer.ray_address or os.environ.get("RAY_ADDRESS") or "ray" in sys.modules
+    if trainer.mode == "both" and not maybe_cluster:
+        if roles.actor.strategy == "megatron":
+            needed.append(("actor_rollout_ref.actor.strategy=megatron", "megatron", "megatron"))
+        if (engine := roles.rollout.name) in ("vllm", "sglang") and not (roles.rollout.urls or roles.rollout.python):
+            needed.append((f"actor_rollout_ref.rollout.name={engine}", engine, engine))
+    for setting, module, extra in needed:
+        if not importlib.util.find_spec(module):
+            raise ConfigError(f"{setting} needs {module}. Run: {install_command(extra)}")
+
+
+def _check_columns(origin: str, record: dict[str, Any], data: DataConfig) -> None:
+    """One that is misnamed shows in any row."""
     errors = []
     for with_images in (False, True):  # Only the model knows which.
         try:

@@ -45,6 +45,9 @@ AT_ONCE = {
     f"{MODEL}=reward.py": "this is a file",
     f"{MODEL}=earlier": "Its model is in earlier/global_step_2/actor/huggingface",
     f"{MODEL}='Qwen 2.5'": "OWNER/NAME",
+    "data.train_batch_size=500": r"12 training prompts.*data\.train_batch_size",
+    "actor_rollout_ref.rollout.name=sglang trainer.launcher=ray": r"(needs|has no) sglang.*pip install",
+    "actor_rollout_ref.model.lora_rank=4": r"needs peft\. Run: .*pip install.*(\[lora\]|peft)",
     "sft model.path=m": r"Set data\.train_files",
     "eval data.path=responses.parquet": r"data\.path: responses\.parquet does not exist",
     "report absent": "absent",
@@ -52,13 +55,10 @@ AT_ONCE = {
 LATER = {
     "custom_reward_function.name=score": "score",
     "custom_reward_function.path=null": r"flat|letters",
-    "data.train_batch_size=500": r"data\.train_batch_size",
     "data.max_prompt_length=8": r"data\.max_prompt_length",
     "trainer.default_local_dir=reward.py/run": r"trainer\.default_local_dir: cannot write",
     "trainer.launcher=ray trainer.nnodes=2": r"needs a cluster",
     "trainer.device=npu": "no such device",
-    "actor_rollout_ref.rollout.name=sglang trainer.launcher=ray": r"no sglang.*pip install",
-    "actor_rollout_ref.model.lora_rank=4": r"needs peft\. Run: .*pip install.*(\[lora\]|peft)",
     f"{MODEL}=.": "tokenizer|model",
     "export absent model": "absent",
 }
@@ -102,6 +102,7 @@ def test_those_that_need_no_model_wait_for_no_back_end(tmp_path, tiny):
     code = """
 import contextlib, json, sys
 from hybridrl.__main__ import main
+sys.modules["peft"] = None
 for command in json.load(sys.stdin):
     with contextlib.suppress(SystemExit):
         main(command)
