@@ -110,7 +110,7 @@ def test_a_mini_batch_without_tokens_has_no_loss(name):
 @pytest.mark.parametrize("name", [*LOSSES, "value"])
 def test_no_loss_reads_a_value_back_to_the_host(name):
     # Meta tensors have no values, so any such read raises.
-    batch = {key: value.to("meta") for key, value in random_batch(0).items() if key != "uid"}
+    batch = {key: value.to("meta") for key, value in random_batch(0).items() if torch.is_tensor(value)}
     loss, _ = objective(name)(batch, batch, {"batch_num_tokens": 9})
     assert loss.is_meta
 

@@ -149,7 +149,7 @@ class Contract:
             ([bare("x", order=1.5)], {}, "'x'.*order"),
             ([bare("x\0")], {}, "key"),
             ([], {"at": {1}}, "'at' is not JSON"),
-            ([], {"at": "x" * 2**20}, "'at' is larger"),
+            ([], {"at": "x" * 2**24}, "'at' is larger"),
         ]:
             with pytest.raises(HybridRLError, match=message):
                 buffer.write([bare("good"), *bad], {"fine": 1, **notes})
