@@ -24,8 +24,12 @@ class Key(NamedTuple):
     option: Option
 
 
-@functools.cache
 def keys_of(schema: type[Section]) -> dict[str, Key]:
+    return _keys_of(typing.cast(Any, schema))  # mypy takes a dataclass's class to be unhashable.
+
+
+@functools.cache
+def _keys_of(schema: Any) -> dict[str, Key]:
     keys: dict[str, Key] = {}
     hints = typing.get_type_hints(schema)
     for field in dataclasses.fields(schema):

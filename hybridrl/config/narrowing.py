@@ -15,8 +15,9 @@ def narrowed(*, keep: Collection[str] | None = None, drop: Collection[str] = ())
         own = inspect.get_annotations(cls)
         for field in dataclasses.fields(cls):
             if field.name not in own and (field.name in drop or (keep is not None and field.name not in keep)):
-                own[field.name], default = Any, {"default": field.default, "default_factory": field.default_factory}
-                setattr(cls, field.name, dataclasses.field(**default))  # type: ignore[call-overload]
+                own[field.name] = Any
+                default: dict[str, Any] = {"default": field.default, "default_factory": field.default_factory}
+                setattr(cls, field.name, dataclasses.field(**default))
         cls.__annotations__ = own
         return cls
 

@@ -150,7 +150,8 @@ class SFTConfig(SupervisedConfig):
     fates: ClassVar[dict[str, Fate]] = {
         rf"({_REF}|ref|dpo)\..+|data\.(chosen|rejected)_key": Refused("SFT has no reference policy and no pairs"),
         rf"{_ACTOR}\.(loss_agg_mode)": Renamed(r"sft.\1"),
-    } | SupervisedConfig.fates
+        **SupervisedConfig.fates,
+    }
     defaults: ClassVar[dict[str, Any]] = SupervisedConfig.defaults | {"trainer.experiment_name": "sft"}
     verl_configs: ClassVar[dict[str, dict[str, Any]]] = _VERL_DEFAULTS
 

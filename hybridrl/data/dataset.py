@@ -173,7 +173,7 @@ class PromptDataset:
         labels = self._labels[self._indices]
         for label, first in zip(*np.unique(labels, return_index=True), strict=True):
             self.usable([first])
-            for position in () if label in self._source_of else np.flatnonzero(labels == label):
+            for position in () if label in self._source_of else map(int, np.flatnonzero(labels == label)):
                 if self.usable([position]) or label in self._source_of:
                     break
         self.usable_share = len(self.sample()) / max(1, min(len(self), SAMPLE_ROWS))

@@ -79,7 +79,8 @@ class Encoder:
         if apart:  # As the model would write it.
             ends = [self._ids(self._ended(_text(reply)), {}, special=False) for reply in replies]
             return [(start + end, [False] * len(start) + [True] * len(end)) for end in ends]
-        wholes = [prompt + (self._ended(reply) if isinstance(reply, str) else reply) for reply in replies]
+        rests: list[Any] = [self._ended(reply) if isinstance(reply, str) else reply for reply in replies]
+        wholes = [prompt + rest for rest in rests]
         sequences = [self._ids(whole, kwargs) for whole in wholes]
         # Tokens can merge across the prompt's end, and a template may show a turn differently once it is written.
         common = common_length(start, *sequences)

@@ -169,7 +169,7 @@ def _tokens(row: _Row, column: str) -> Example:
         return found
 
     ids = numbers(column)
-    flags = [[True] * len(ids)]
+    flags: list[list[Any]] = [[True] * len(ids)]
     flags += [numbers(name) for name in ("attention_mask", "completion_mask", "assistant_masks") if name in row.values]
     if "labels" in row.values:
         if any(label not in (token, -100) for label, token in zip(numbers("labels"), ids, strict=True)):

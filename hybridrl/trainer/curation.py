@@ -141,7 +141,7 @@ class Curation:
         spent = {*_GENERATED, data.response_key} if data.response_key else set()
         replaced = {data.prompt_key, data.reward_fn_key, data.agent_key, *spent}
         keeps_all = is_verl or "extra_info" in task.row or not data.infer_columns
-        record = {"prompt": task.raw_prompt, "data_source": task.data_source} | {
+        record: dict[str, Any] = {"prompt": task.raw_prompt, "data_source": task.data_source} | {
             name: value
             for name, value in task.row.items()
             if name not in {*replaced, "prompt", "data_source"} and (keeps_all or name == "tools")

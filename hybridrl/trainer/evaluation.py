@@ -50,8 +50,8 @@ class Evaluation:
     def measure(self) -> Metrics:
         most: dict[str, int] = defaultdict(int)  # The responses to a prompt of each source.
         total = 0
-        for row, responses in self._rows():  # A pass of its own, so that a faulty row costs no scoring.
-            most[row.data_source], total = max(most[row.data_source], len(responses)), total + len(responses)
+        for row, texts in self._rows():  # A pass of its own, so that a faulty row costs no scoring.
+            most[row.data_source], total = max(most[row.data_source], len(texts)), total + len(texts)
         chosen = self.config.reward.reward_manager
         scored: dict[str, list[Scored]] = defaultdict(list)
         with closing(REWARD_MANAGERS.get(chosen.name)(self.config.reward, set(most), **chosen.name_args)) as manager:

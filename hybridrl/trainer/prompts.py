@@ -41,8 +41,8 @@ class Prompts:
             raise ConfigError(
                 f"rollout.task_sets: no row has the data source {name!r}.{did_you_mean(name, self.sources)}"
             )
-        for name in self.val_sets.keys() & (self.val_sets[None].sources if None in self.val_sets else set()):
-            raise ConfigError(f"data.val_sets.{name} would share its metrics with that source of data.val_files.")
+        for shared in self.val_sets.keys() & (self.val_sets[None].sources if None in self.val_sets else set()):
+            raise ConfigError(f"data.val_sets.{shared} would share its metrics with that source of data.val_files.")
         self.longest = max(dataset.longest_prompt for dataset in datasets)
 
     def identity(self) -> dict[str, Any]:
