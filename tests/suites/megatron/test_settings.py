@@ -98,6 +98,7 @@ Layout(MegatronConfig(), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_accelerator_check_passes_with_the_local_kernels(alone, family):
-    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts/gpu_checks/megatron.py"))
+def test_the_accelerator_check_passes_with_the_local_kernels(alone, family, monkeypatch):
+    monkeypatch.syspath_prepend(scripts := Path(__file__).parents[3] / "scripts")
+    script = runpy.run_path(str(scripts / "gpu_checks/megatron.py"))
     assert family in script["compare"](family, "local", torch.device("cpu"))
