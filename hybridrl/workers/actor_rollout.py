@@ -31,6 +31,8 @@ _ENOUGH_TOKENS = 32  # For their mean gap to say more than rounding does.
 
 
 class ActorRolloutWorker(ModelWorker, RolloutHost):
+    _work = Work()
+
     def __init__(self, config: Config, exact_kl: bool = False) -> None:
         """With `exact_kl` it also holds the reference policy, whose hidden states each micro-batch needs."""
         self.config = config
@@ -51,7 +53,6 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.source = WeightSource(config, self.engine, self.rank, self.address, self.device)
         if roles.rollout.placement == "colocated" and config.trainer.mode != "train":
             self.start_rollout(self.lora_rank())
-        self._work = Work()
         self.version = 0  # Steps that have updated the actor.
 
     def identity(self) -> Identity:

@@ -186,7 +186,9 @@ def test_a_tracker_that_hangs_and_a_dump_that_fails_stop_nothing(tmp_path, tiny,
     settings = "trainer.logger=wandb", "trainer.logger_timeout=0.2", f"trainer.rollout_data_dir={tmp_path}/dump"
     assert len(train(tmp_path, tiny(), *settings).metrics) == 2 and len(lines(tmp_path / "dump/2.jsonl")) == 15
     assert "no answer in 0.2 s" in caplog.text and "Could not write to trainer.rollout_data_dir" in caplog.text
-    assert not [child for child in psutil.Process().children() if "wandb" in child.cmdline()]
+    assert not [
+        child for child in psutil.Process().children() if "wandb" in (child.as_dict(["cmdline"])["cmdline"] or ())
+    ]
 
 
 def test_mistakes_are_named_before_any_worker_starts(tmp_path, tiny, monkeypatch):
