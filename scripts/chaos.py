@@ -30,6 +30,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 PATIENCE = 180  # Seconds within which a run must get anywhere.
 STEPS_PER_KILL, SPARE_STEPS = 3, 6
+TIMED = ("timing_", "perf/")
 REWARD = "def compute_score(solution_str):\n    return sum(map(solution_str.count, 'aeiou')) / 6\n"
 SETTINGS = """
     data.train_batch_size=4 data.max_prompt_length=16 data.max_response_length=6 reward.num_workers=1
@@ -149,7 +150,7 @@ def outcome(folder: Path, steps: int) -> tuple[list[dict], dict[str, torch.Tenso
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     files = {role: folder / f"global_step_{steps}/{role}/huggingface/model.safetensors" for role in ("actor", "critic")}
     return (
-        [{name: value for name, value in record.items() if not name.startswith("timing_")} for record in records],
+        [{name: value for name, value in record.items() if not name.startswith(TIMED)} for record in records],
         {f"{role}.{name}": weight for role, file in files.items() for name, weight in load_file(file).items()},
     )
 
