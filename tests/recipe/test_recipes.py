@@ -69,6 +69,7 @@ def test_each_large_launch_is_a_valid_config(tmp_path, execute, capsys, name):
     assert "mini-batch" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_fork_of_the_template_trains_on_two_ray_workers(tmp_path, tiny):
     fork = Path(shutil.copytree(RECIPES / "template", tmp_path / "mine"))
     (fork / "my_loss.py").write_text(

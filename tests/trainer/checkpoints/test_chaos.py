@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_short_seeded_chaos_run():
     script = Path(__file__).parents[3] / "scripts/chaos.py"
     output = subprocess.check_output([sys.executable, script, "--kills=2", "--seed=1"], text=True)
