@@ -37,6 +37,7 @@ SMALL = dict(vocab_size=512, hidden_size=32, intermediate_size=64, num_hidden_la
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 CHECKS: tuple[str, ...] = (
     "gradients",
+    "inference",
     "softmax",
     "waits",
     "recomputation",
@@ -59,7 +60,12 @@ class Runner(Worker):
         return "; ".join(check(self.device))
 
 
-class Watching(PPOTrainer):
+class Unsaved(PPOTrainer):
+    def save(self, folder: Path) -> None:
+        """The checks' checkpoints would fill a disk."""
+
+
+class Watching(Unsaved):
     """Records how much of the device's memory the rollout gives back when it sleeps."""
 
     def annotate(self, batch: Any) -> Any:
@@ -69,9 +75,6 @@ class Watching(PPOTrainer):
     def step(self) -> Any:
         self.free_when_awake = self.free()
         return super().step()
-
-    def save(self, folder: Path) -> None:
-        """The checks' checkpoints would fill a disk."""
 
     def free(self) -> int:
         if self.config.trainer.device == "cpu":
@@ -100,7 +103,9 @@ class Bench:
     def prompts(self, count: int, length: int) -> torch.Tensor:
         return torch.randint(1, 10, (count, length), generator=torch.Generator().manual_seed(0))
 
-    def train(self, *settings: str, prompts: int = 4, steps: int = 2, shape: Shape | None = None) -> list[Any]:
+    def train(
+        self, *settings: str, prompts: int = 4, steps: int = 2, shape: Shape | None = None, kind: type = Unsaved
+    ) -> list[Any]:
         """Each step also compares the native rollout's log-probs and checksums with the trainer's."""
         self.runs += 1
         run, (prompt, response) = self.folder / f"run{self.runs}", shape or (self.length, self.length // 8 + 7)
@@ -115,7 +120,7 @@ class Bench:
             trainer.device={self.device} trainer.total_training_steps={steps} trainer.default_local_dir={run}
             {ACTOR}.checkpoint.save_contents=[hf_model] critic.checkpoint.save_contents=[hf_model]
         """
-        Watching(load_config([*common.split(), *settings])).fit()
+        kind(load_config([*common.split(), *settings])).fit()
         gc.collect()
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
@@ -139,7 +144,7 @@ class Bench:
         return f"log-prob gap {last['training/rollout_log_prob_gap']:.2g}"
 
     def sleep_and_wake(self, *settings: str) -> str:
-        last = self.train(*settings)[-1]
+        last = self.train(*settings, kind=Watching)[-1]
         assert self.device == "cpu" or last["freed_gib"] > 0.5, f"sleep freed only {last['freed_gib']:.2f} GiB"
         phases = ", ".join(f"{p} {last[f'timing_s/{p}']:.2f} s" for p in ("gen", "update_weights"))
         return f"sleep frees {last['freed_gib']:.1f} GiB; {phases}; gap {last['training/rollout_log_prob_gap']:.2g}"
@@ -177,6 +182,9 @@ class Bench:
 
     def gradients(self) -> str:
         return self._on_a_worker(training.gradients)
+
+    def inference(self) -> str:
+        return self._on_a_worker(training.inference)
 
     def softmax(self) -> str:
         return self._on_a_worker(training.softmax)

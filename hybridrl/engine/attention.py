@@ -116,6 +116,9 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tenso
         scores = soft_cap(q.float() @ k.float().mT * spec.scale, spec.softcap) + mask
         return scores.softmax(-1).to(v.dtype) @ v
     k, v = (x.expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    if q.is_cuda and not (torch.is_grad_enabled() and q.requires_grad):
+        # With keys shared between heads, PyTorch's kernel for inference may give a tile's last query the first's mask.
+        k, v = k.contiguous(), v.contiguous()
     # Not cuDNN, which builds a plan for each new shape, and nearly every tile has one.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)

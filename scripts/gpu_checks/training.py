@@ -73,10 +73,14 @@ def _gradient(engine: FSDPEngine, batch: DataProto) -> torch.Tensor:
     return torch.cat([shards.local(parameter.grad).flatten() for parameter in engine.model.parameters()])
 
 
-def _plain_gradient(model: Any, batch: DataProto) -> torch.Tensor:
-    prompts, responses, advantages = (batch[name].to(model.device) for name in ("prompts", "responses", "advantages"))
+def _plain_log_probs(model: Any, batch: DataProto) -> torch.Tensor:
+    prompts, responses = (batch[name].to(model.device) for name in ("prompts", "responses"))
     logits = model(torch.cat([prompts, responses], 1)).logits[:, prompts.shape[1] - 1 : -1]
-    loss = -(logits.log_softmax(-1).gather(2, responses[..., None])[..., 0] * advantages).mean()
+    return logits.log_softmax(-1).gather(2, responses[..., None])[..., 0]
+
+
+def _plain_gradient(model: Any, batch: DataProto) -> torch.Tensor:
+    loss = -(_plain_log_probs(model, batch) * batch["advantages"].to(model.device)).mean()
     return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 
 
@@ -101,6 +105,16 @@ def gradients(device: torch.device) -> list[str]:
                 errors[dtype] = max(errors[dtype], error)
         lines.append(f"{family} {errors['float32']:.1g} in float32, {errors['bfloat16']:.1%} in bfloat16")
     return lines
+
+
+def inference(device: torch.device) -> list[str]:
+    """Without gradients PyTorch takes other routes, one of them for a query that is alone in its block of 32 or 64."""
+    with tempfile.TemporaryDirectory() as path:
+        plain, engine = _saved("llama", path, device), _engine(path, device, "float32")
+    batches = [groups(1, 1, 20, length - 19) for length in (32, 33, 64, 65, 129, 513)]
+    gap = max((engine.infer(b)["log_probs"] - _plain_log_probs(plain, b).cpu()).abs().max().item() for b in batches)
+    assert gap < TOLERANCE["float32"], f"a log-prob differs by {gap:.2g}"
+    return [f"log-probs differ by {gap:.1g} at most"]
 
 
 def softmax(device: torch.device) -> list[str]:
