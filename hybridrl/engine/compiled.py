@@ -13,11 +13,12 @@ import torch
 
 _HEADER = Path(__file__).with_name("vectors.h")
 _FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
+DTYPES = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
 
 
-def compiled(source: Path) -> ctypes.CDLL:
+def compiled(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
     """It may include `vectors.h`, and runs on PyTorch's own OpenMP threads. Raises OSError without a compiler."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *DTYPES[dtype]]
     # Machines that share a home folder may have different processors.
     identity = repr((command, source.read_bytes(), _HEADER.read_bytes(), sorted(torch.cpu.get_capabilities().items())))
     name = f"{source.stem}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"

@@ -11,8 +11,9 @@
 
 // `q` and `out` are (tokens, kv_heads, group, size), `k` and `v` lack the group, and `log_sums` the size.
 typedef struct {
-    const float *q, *k, *v;
-    float *out, *log_sums;
+    const real *q, *k, *v;
+    real *out;
+    float *log_sums;
     const i64 *positions, *ends;
     i64 tokens, kv_heads, group, k_size, v_size, window;
     double scale;
@@ -70,18 +71,22 @@ INLINE mask sees(const Task *t, const Layer *l, i64 token, int w) {
 }
 
 // `count` rows of `from`, times `scale`, padded with zeros to `rows` by whole panels.
-static void gather(float *to, const float *from, const i64 *at, i64 count, i64 rows, i64 size, float scale) {
+static void gather(float *to, const real *from, const i64 *at, i64 count, i64 rows, i64 size, float scale) {
     for (i64 i = 0, width = UP(size, PANEL); i < rows; i++)
         for (i64 d = 0; d < width; d += LANES)
             *(vec *)(to + i * width + d) = i < count ? load(from + at[i] * size + d, size - d) * scale : all(0);
 }
 
-static void scatter(float *to, const float *from, const i64 *at, i64 count, i64 size, float scale, int add) {
+static void scatter(real *to, const float *from, const i64 *at, i64 count, i64 size, float scale) {
     for (i64 i = 0, width = UP(size, PANEL); i < count; i++)
-        for (i64 d = 0; d < size; d += LANES) {
-            vec x = *(vec *)(from + i * width + d) * scale;
-            store(to + at[i] * size + d, size - d, add ? x + load(to + at[i] * size + d, size - d) : x);
-        }
+        for (i64 d = 0; d < size; d += LANES)
+            store(to + at[i] * size + d, size - d, *(vec *)(from + i * width + d) * scale);
+}
+
+static void scatter_add(float *to, const float *from, const i64 *at, i64 count, i64 size) {
+    for (i64 i = 0, width = UP(size, PANEL); i < count; i++)
+        for (i64 d = 0; d < size; d += LANES)
+            store(to + at[i] * size + d, size - d, *(vec *)(from + i * width + d) + load(to + at[i] * size + d, size - d));
 }
 
 static void transpose(float *to, const float *from, i64 size) {
@@ -118,12 +123,12 @@ static void attend(const Layer *l, i64 head, i64 start) {
         multiply(out, (float *)scores, 1, ROWS, v, ROWS, count, vw, 1);
     }
     for (i64 i = 0; i < t.count; i++) {
-        scatter(l->out, out + i * vw, t.at + i, 1, l->v_size, 1 / mass[i / LANES][i % LANES], 0);
+        scatter(l->out, out + i * vw, t.at + i, 1, l->v_size, 1 / mass[i / LANES][i % LANES]);
         l->log_sums[t.at[i]] = top[i / LANES][i % LANES] + logf(mass[i / LANES][i % LANES]);
     }
 }
 
-static void differentiate(const Layer *l, i64 head, i64 start, const float *d_out, float *d_q, float *d_k, float *d_v) {
+static void differentiate(const Layer *l, i64 head, i64 start, const real *d_out, real *d_q, float *d_k, float *d_v) {
     i64 kw = UP(l->k_size, PANEL), vw = UP(l->v_size, PANEL), count;
     float q[ROWS * kw] ALIGNED, q_t[ROWS * kw] ALIGNED, pull[ROWS * vw] ALIGNED, pull_t[ROWS * vw] ALIGNED;
     float k[KEYS * kw] ALIGNED, v[KEYS * vw] ALIGNED, sums[ROWS * kw] ALIGNED;
@@ -153,10 +158,10 @@ static void differentiate(const Layer *l, i64 head, i64 start, const float *d_ou
             }
         multiply(sums, (float *)slopes, 1, ROWS, k, ROWS, count, kw, 1);
         // The copies of the keys and values are spent, and take their gradients.
-        multiply(k, (float *)slopes, ROWS, 1, q, count, ROWS, kw, 0), scatter(d_k, k, t.keys, count, l->k_size, 1, 1);
-        multiply(v, (float *)weights, ROWS, 1, pull, count, ROWS, vw, 0), scatter(d_v, v, t.keys, count, l->v_size, 1, 1);
+        multiply(k, (float *)slopes, ROWS, 1, q, count, ROWS, kw, 0), scatter_add(d_k, k, t.keys, count, l->k_size);
+        multiply(v, (float *)weights, ROWS, 1, pull, count, ROWS, vw, 0), scatter_add(d_v, v, t.keys, count, l->v_size);
     }
-    scatter(d_q, sums, t.at, t.count, l->k_size, l->scale, 0);
+    scatter(d_q, sums, t.at, t.count, l->k_size, l->scale);
 }
 
 void forward(const Layer *l) {
@@ -166,7 +171,7 @@ void forward(const Layer *l) {
 }
 
 // Each of `parts` adds to a `d_k` and a `d_v` of its own, in a fixed order, so that a run repeats bit for bit.
-void backward(const Layer *l, const float *d_out, float *d_q, float *d_k, float *d_v, i64 parts) {
+void backward(const Layer *l, const real *d_out, real *d_q, float *d_k, float *d_v, i64 parts) {
     #pragma omp parallel for schedule(dynamic)
     for (i64 task = 0; task < parts * l->kv_heads; task++) {
         i64 part = task % parts, before = part * l->tokens * l->kv_heads;

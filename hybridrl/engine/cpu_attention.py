@@ -1,4 +1,4 @@
-"""Attention over a prefix tree in C, for float32. It needs no mask, and no copy of a shared key."""
+"""Attention over a prefix tree in C. It needs no mask, and no copy of a shared key."""
 
 import ctypes
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hybridrl.engine.compiled import compiled
+from hybridrl.engine.compiled import DTYPES, compiled
 from hybridrl.engine.packing import Stream
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ class _Layer(ctypes.Structure):
 
 
 @cache
-def library() -> ctypes.CDLL | None:
+def library(dtype: torch.dtype) -> ctypes.CDLL | None:
     try:
-        built = compiled(Path(__file__).with_suffix(".c"))
+        built = compiled(Path(__file__).with_suffix(".c"), dtype)
     except OSError as error:
         logger.warning("Attention is slower without its own kernel: %s", error)
         return None
@@ -37,8 +37,8 @@ def library() -> ctypes.CDLL | None:
 
 
 def serves(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-    fits = max(q.shape[-1], v.shape[-1]) <= LARGEST_HEAD and all(x.dtype == torch.float32 for x in (q, k, v))
-    return q.is_cpu and fits and library() is not None
+    fits = max(q.shape[-1], v.shape[-1]) <= LARGEST_HEAD and q.dtype == k.dtype == v.dtype and q.dtype in DTYPES
+    return q.is_cpu and fits and library(q.dtype) is not None
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, stream: Stream, scale: float, window: int | None) -> Any:
@@ -62,8 +62,8 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, stream: Stream, scale: float, window: int
     ) -> torch.Tensor:
-        ctx.stream, ctx.scale, ctx.window, ctx.library = stream, scale, window, library()
-        out, log_sums = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2])
+        ctx.stream, ctx.scale, ctx.window, ctx.library = stream, scale, window, library(q.dtype)
+        out, log_sums = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
         ctx.library.forward(_layer(ctx, q, k, v, out, log_sums))
         ctx.save_for_backward(q, k, v, out, log_sums)
         return out
@@ -75,7 +75,7 @@ class _Attention(torch.autograd.Function):
         _, d_q, d_k, d_v = gradients = (
             d_out.contiguous(),
             q.new_empty(q.shape),
-            *(x.new_zeros(parts, *x.shape) for x in (k, v)),
+            *(x.new_zeros(parts, *x.shape, dtype=torch.float32) for x in (k, v)),
         )
         ctx.library.backward(_layer(ctx, *saved), *(x.data_ptr() for x in gradients), parts)
         return d_q, d_k.sum(0), d_v.sum(0), None, None, None

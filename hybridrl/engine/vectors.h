@@ -1,8 +1,12 @@
 // Vectors of float32 for the C kernels, with the extensions of GCC and Clang.
+// A file is compiled once for each type of `real`, which is that of the tensors. All sums are in float32.
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -18,8 +22,17 @@
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef vec unaligned __attribute__((aligned(4)));
+typedef vec unaligned __attribute__((may_alias, aligned(4)));
 typedef int32_t mask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+typedef uint32_t word __attribute__((may_alias, aligned(2)));
+typedef uint16_t bfloat16;
+typedef bfloat16 halves __attribute__((vector_size(2 * LANES), aligned(2)));
+#ifdef BFLOAT16
+typedef bfloat16 real;
+#else
+typedef float real;
+#endif
 
 INLINE vec choose(mask where, vec a, vec b) { return (vec)((where & (mask)a) | (~where & (mask)b)); }
 INLINE vec all(float x) { return (vec){0} + x; }
@@ -33,15 +46,44 @@ INLINE vec exponential(vec x) {
     return choose(x < -87, all(0), series * (vec)(((mask)rounded + 127) << 23));
 }
 
-// The first `count` numbers, or all LANES of them.
-INLINE vec load(const float *from, i64 count) {
+INLINE vec load_floats(const float *from, i64 count) {
     if (count >= LANES) return *(unaligned *)from;
     vec x = {0};
     for (i64 i = 0; i < count; i++) x[i] = from[i];
     return x;
 }
 
-INLINE void store(float *to, i64 count, vec x) {
+INLINE void store_floats(float *to, i64 count, vec x) {
     if (count >= LANES) *(unaligned *)to = x;
     else for (i64 i = 0; i < count; i++) to[i] = x[i];
+}
+
+INLINE vec load_halves(const bfloat16 *from, i64 count) {
+    halves x = {0};
+    if (count >= LANES) x = *(halves *)from;
+    else for (i64 i = 0; i < count; i++) x[i] = from[i];
+    return (vec)(__builtin_convertvector(x, bits) << 16);
+}
+
+INLINE void store_halves(bfloat16 *to, i64 count, vec x) {
+    bits nearest_even = (bits)x + 0x7FFF + ((bits)x >> 16 & 1);
+    halves rounded = __builtin_convertvector((bits)choose(x == x, (vec)nearest_even, all(NAN)) >> 16, halves);
+    if (count >= LANES) *(halves *)to = rounded;
+    else for (i64 i = 0; i < count; i++) to[i] = rounded[i];
+}
+
+// The first `count` numbers, or all LANES of them.
+#define load(from, count) _Generic(*(from), bfloat16: load_halves, float: load_floats)(from, count)
+#define store(to, count, x) _Generic(*(to), bfloat16: store_halves, float: store_floats)(to, count, x)
+
+// Products read words of 32 bits: a float32, or two bfloat16. Each lane of `sum` gains that of its word with `x`.
+INLINE vec add_product(vec sum, vec words, word x) {
+    bits same = (bits){0} + x;
+#ifndef BFLOAT16
+    return sum + words * (vec)same;
+#elif defined __AVX512BF16__
+    return (vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)words, (__m512bh)same);
+#else
+    return sum + (vec)((bits)words << 16) * (vec)(same << 16) + (vec)((bits)words & ~0xFFFFu) * (vec)(same & ~0xFFFFu);
+#endif
 }

@@ -63,7 +63,7 @@ def test_pytorchs_variable_length_attention_gets_the_tree_as_sequences(alone, ti
 
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "_flash_serves", lambda *_: True)
-    monkeypatch.setattr(cpu_attention, "library", lambda: None)
+    monkeypatch.setattr(cpu_attention, "library", lambda dtype: None)
     engine = alone(build, tiny(family))
     calls.clear()
     assert relative_error(step(engine, BATCH)[0], expected) < 1e-4 and len(calls) == 2

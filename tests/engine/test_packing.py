@@ -75,6 +75,20 @@ def test_the_c_kernel_serves_any_tree_and_any_heads(sequences, window, group, si
     check_attention(sequences, True, window, group, sizes)
 
 
+@pytest.mark.parametrize("sizes", [(64, 64), (21, 5)])
+def test_in_bfloat16_the_c_kernel_rounds_little_but_its_results(sizes):
+    stream, generator = pack([np.arange(150), np.r_[:99, :60], np.arange(7)]), torch.Generator().manual_seed(0)
+    shapes = [(6, sizes[0]), (2, sizes[0]), (2, sizes[1]), (6, sizes[1])]
+    *inputs, pull = (torch.randn(len(stream.tokens), *s, generator=generator).bfloat16() for s in shapes)
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        own = [x.to(dtype).requires_grad_() for x in inputs]
+        out = cpu_attention.attend(*own, stream, 0.2, 120)
+        results.append([out, *torch.autograd.grad(out, own, pull.to(dtype))])
+    for rounded, exact in zip(*results, strict=True):
+        assert rounded.dtype == torch.bfloat16 and (rounded - exact).norm() < 2**-7 * exact.norm()
+
+
 def test_without_a_compiler_attention_says_so_and_goes_on(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(cpu_attention, "library", cpu_attention.library.__wrapped__)

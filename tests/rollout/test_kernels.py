@@ -13,6 +13,7 @@ from hybridrl.engine.attention import LayerSpec, soft_cap
 from hybridrl.engine.packing import pack
 from hybridrl.rollout.native.cache import KVCache, Room
 from hybridrl.rollout.native.kernels import available_kernels
+from hybridrl.rollout.native.kernels.cpu import CKernels
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection
 from hybridrl.rollout.native.sampler import Distribution, sample
 
@@ -81,8 +82,10 @@ def test_attention_over_shared_and_own_tokens(kernels, heads, kv_heads, k_size, 
 
 def test_attention_in_bfloat16_tells_keys_apart_when_scores_are_large(kernels):
     """Qwen2's keys have a large part in common, which cancels in the softmax unless the scores were rounded."""
-    if kernels.name != "PyTorch" and torch.get_default_device().type == "cpu":
-        pytest.skip("only float32")
+    if kernels.name == "C":
+        kernels = available_kernels("cpu", torch.bfloat16)[0]
+    elif kernels.name == "Triton" and torch.get_default_device().type == "cpu":
+        pytest.skip("the interpreter has no bfloat16")
 
     def make(rows):
         q, k, v = torch.randn(3, rows, 2, 16)
@@ -113,6 +116,34 @@ def test_what_lies_between_the_products(kernels, size):
     turned = torch.complex(*exact[:, :3].chunk(2, -1)) * (1j * angles.double()[:, None]).exp()
     cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
     close(kernels.rotate(x[:, :3], cos, sin), torch.cat([turned.real, turned.imag], -1))
+
+
+@pytest.mark.skipif(not COMPILES, reason="no compiler")
+@pytest.mark.parametrize("native", [True, False], ids=["as the processor can", "without its bfloat16 products"])
+def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch):
+    if not native:
+        monkeypatch.setenv("CC", "cc -U__AVX512BF16__")
+    kernels, plain = CKernels(torch.bfloat16), Kernels()
+    torch.manual_seed(0)
+
+    def same(operation, *tensors):
+        tensors = [x.bfloat16() for x in tensors]
+        expected = operation(plain, *(x.float() for x in tensors))
+        torch.testing.assert_close(operation(kernels, *tensors).float(), expected, rtol=2**-8, atol=1e-4)
+
+    for rows, inputs, outputs in [(1, 64, 96), (13, 38, 259), (31, 2, 3)]:
+        tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+        same(lambda k, x, w, b, onto: k.linear(x, Projection(w, b), onto), *tensors, torch.randn(rows, outputs))
+    x, angles = torch.randn(5, 4, 38), torch.randn(5, 19)
+    same(lambda k, x, weight: k.norm(x, weight, 0.1), x, torch.randn(38))
+    same(lambda k, x: k.gate(x), x.flatten(1))
+    same(lambda k, *all: k.rotate(*all), x, angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1))
+    assert kernels.gate(torch.tensor([[1.0, torch.nan]]).bfloat16()).isnan()
+
+    def make(rows):
+        return [torch.randn(rows, heads, 24).bfloat16() for heads in (6, 2, 2)]
+
+    check_attention(kernels, [np.arange(150), np.arange(70)], [18, 2], LayerSpec(0, 0.2, 100), make, atol=0.02)
 
 
 @pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95])

@@ -19,8 +19,8 @@ def available_kernels(device: str, dtype: torch.dtype) -> tuple[Kernels, ...]:
             from hybridrl.rollout.native.kernels.gpu import TritonKernels
 
             return TritonKernels(), Kernels()
-        if device == "cpu" and dtype == torch.float32:
-            return CKernels(), Kernels()
+        if device == "cpu":
+            return CKernels(dtype), Kernels()
     except (ImportError, OSError) as error:
         logger.warning("The native rollout is slower without its own kernels: %s", error)
     return (Kernels(),)

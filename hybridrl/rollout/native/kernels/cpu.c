@@ -1,4 +1,4 @@
-// The operations of plain.py for CPUs, in float32, with the vector extensions of GCC and Clang.
+// The operations of plain.py for CPUs, with the vector extensions of GCC and Clang.
 // Each output is one sum in a fixed order, whatever the number of threads or the other rows.
 
 #include "vectors.h"
@@ -12,7 +12,8 @@ typedef struct { i64 first, rows, listed, start, keys; } Tile;
 const i64 panel_width = PANEL;
 
 // From (outputs, inputs) to (panels, inputs, PANEL), so that a product reads the weights in one stream.
-void pack(const float *weight, float *packed, i64 inputs, i64 outputs) {
+// Here and in the products, `inputs` counts words.
+void pack(const word *weight, word *packed, i64 inputs, i64 outputs) {
     #pragma omp parallel for schedule(static)
     for (i64 n = 0; n < outputs; n += PANEL)
         for (i64 k = 0; k < inputs; k++)
@@ -20,14 +21,14 @@ void pack(const float *weight, float *packed, i64 inputs, i64 outputs) {
                 packed[n * inputs + k * PANEL + j] = weight[MIN(n + j, outputs - 1) * inputs + k];
 }
 
-INLINE void add_products(const int rows, vec (*sums)[2], const float *x, i64 stride, const float *weights) {
-    vec left = load(weights, LANES), right = load(weights + LANES, LANES);
-    EACH(r, rows) sums[r][0] += left * x[r * stride], sums[r][1] += right * x[r * stride];
+INLINE void add_products(const int rows, vec (*sums)[2], const word *x, i64 stride, const word *weights) {
+    vec both[2] = {*(unaligned *)weights, *(unaligned *)(weights + LANES)};
+    EACH(r, rows) EACH(half, 2) sums[r][half] = add_product(sums[r][half], both[half], x[r * stride]);
 }
 
 // One tile by one panel. Meanwhile it fetches a share of the next panel, so that memory and arithmetic overlap, and
 // from four places at once, since one stream leaves a third of the bandwidth unused.
-INLINE void multiply(const int rows, const float *x, const float *panel, i64 inputs, vec (*out)[2], const float *ahead,
+INLINE void multiply(const int rows, const word *x, const word *panel, i64 inputs, vec (*out)[2], const word *ahead,
                      i64 pace) {
     vec sums[TILE][2] = {0};
     i64 k = 0;
@@ -40,8 +41,7 @@ INLINE void multiply(const int rows, const float *x, const float *panel, i64 inp
     EACH(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
-void linear(const float *x, const float *packed, const float *bias, float *y, i64 add, i64 rows, i64 inputs,
-            i64 outputs) {
+void linear(const word *x, const word *packed, const real *bias, real *y, i64 add, i64 rows, i64 inputs, i64 outputs) {
     #pragma omp parallel
     for (i64 top = 0; top < rows; top += BLOCK) {
         i64 height = MIN(BLOCK, rows - top), tiles = (height + TILE - 1) / TILE, pace = (PANEL + tiles - 1) / tiles;
@@ -49,14 +49,14 @@ void linear(const float *x, const float *packed, const float *bias, float *y, i6
         for (i64 n = 0; n < outputs; n += PANEL)
             for (i64 t = 0; t < tiles; t++) {
                 i64 first = top + height * t / tiles, count = top + height * (t + 1) / tiles - first;
-                const float *panel = packed + n * inputs, *ahead = panel + PANEL * inputs + t * pace * inputs / 4;
+                const word *panel = packed + n * inputs, *ahead = panel + PANEL * inputs + t * pace * inputs / 4;
                 vec sums[TILE][2];
                 #define CASE(n) case n: multiply(n, x + first * inputs, panel, inputs, sums, ahead, pace); break;
                 switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
                 for (i64 r = 0; r < count; r++)
                     EACH(half, 2) {
                         i64 at = n + half * LANES, left = outputs - at;
-                        float *to = y + (first + r) * outputs + at;
+                        real *to = y + (first + r) * outputs + at;
                         if (bias) sums[r][half] += load(bias + at, left);
                         if (add) sums[r][half] += load(to, left);
                         store(to, left, sums[r][half]);
@@ -65,10 +65,10 @@ void linear(const float *x, const float *packed, const float *bias, float *y, i6
     }
 }
 
-void norm(const float *x, const float *weight, float *y, i64 rows, i64 size, double eps) {
+void norm(const real *x, const real *weight, real *y, i64 rows, i64 size, double eps) {
     #pragma omp parallel for if (rows > BLOCK)
     for (i64 r = 0; r < rows; r++) {
-        const float *row = x + r * size;
+        const real *row = x + r * size;
         vec squares = {0};
         for (i64 i = 0; i < size; i += LANES) squares += load(row + i, size - i) * load(row + i, size - i);
         float sum = 0;
@@ -79,20 +79,20 @@ void norm(const float *x, const float *weight, float *y, i64 rows, i64 size, dou
     }
 }
 
-void rotate(float *x, i64 stride, const float *cos, const float *sin, i64 rows, i64 heads, i64 half) {
+void rotate(real *x, i64 stride, const real *cos, const real *sin, i64 rows, i64 heads, i64 half) {
     #pragma omp parallel for if (rows > BLOCK)
     for (i64 r = 0; r < rows; r++)
         for (i64 h = 0; h < heads; h++)
             for (i64 i = 0; i < half; i += LANES) {
                 i64 left = half - i, angle = (2 * r + 1) * half + i;
-                float *at = x + r * stride + 2 * h * half + i;
+                real *at = x + r * stride + 2 * h * half + i;
                 vec a = load(at, left), b = load(at + half, left);
                 vec c = load(cos + angle, left), s = load(sin + angle, left);
                 store(at, left, a * c - b * s), store(at + half, left, b * c + a * s);
             }
 }
 
-void gate(const float *x, float *y, i64 rows, i64 size) {
+void gate(const real *x, real *y, i64 rows, i64 size) {
     #pragma omp parallel for
     for (i64 r = 0; r < rows; r++)
         for (i64 i = 0; i < size; i += LANES) {
@@ -102,10 +102,10 @@ void gate(const float *x, float *y, i64 rows, i64 size) {
 }
 
 // Put rows of (heads, size) into their cells of a cache of (heads, capacity, size).
-void remember(const float *x, i64 stride, float *cache, const i64 *cells, i64 rows, i64 heads, i64 capacity, i64 size) {
+void remember(const real *x, i64 stride, real *cache, const i64 *cells, i64 rows, i64 heads, i64 capacity, i64 size) {
     for (i64 r = 0; r < rows; r++)
         for (i64 h = 0; h < heads; h++)
-            memcpy(cache + (h * capacity + cells[r]) * size, x + r * stride + h * size, 4 * size);
+            memcpy(cache + (h * capacity + cells[r]) * size, x + r * stride + h * size, sizeof(real) * size);
 }
 
 // What is the same for a whole layer.
@@ -114,20 +114,31 @@ typedef struct { i64 k_size, v_size; int32_t window; float cap; } Layer;
 // A running softmax, with a query in each lane, so that nothing is ever summed across lanes.
 typedef struct { vec top[WIDE], mass[WIDE], (*q)[WIDE], (*out)[WIDE]; mask position[WIDE]; } Queries;
 
+// A key or a value as float32, which may need a copy.
+INLINE const float *widened(const real *from, float *room, i64 size) {
+    if (sizeof(real) == sizeof(float)) return (const float *)from;
+    for (i64 d = 0; d < size; d += LANES) store(room + d, size - d, load(from + d, size - d));
+    return room;
+}
+
 // Go on over up to KEYS of the `left` keys, from position `first`. Each product fetches what the next will read.
-INLINE void attend_keys(const int wide, Queries *state, Layer layer, const float *keys, const float *values,
+INLINE void attend_keys(const int wide, Queries *state, Layer layer, const real *keys, const real *values,
                         const i64 *cells, i64 left, int32_t first) {
     const int many = wide == 1 ? 8 : 4;  // Enough independent sums to keep the multipliers busy.
-    const float *k[2 * KEYS], *v[KEYS];
+    const float *k[KEYS], *v[KEYS];
+    const real *next[KEYS];
+    float wide_keys[KEYS][layer.k_size], wide_values[KEYS][layer.v_size];
     vec scores[KEYS][WIDE], kept[WIDE], (*q)[WIDE] = state->q, (*out)[WIDE] = state->out;
     i64 count = MIN(KEYS, left);
-    for (i64 j = 0; j < 2 * KEYS; j++) k[j] = keys + cells[MIN(j, left - 1)] * layer.k_size;
-    for (i64 j = 0; j < KEYS; j++) v[j] = values + cells[MIN(j, left - 1)] * layer.v_size;
+    for (i64 j = 0; j < KEYS; j++) {
+        k[j] = j < count ? widened(keys + cells[j] * layer.k_size, wide_keys[j], layer.k_size) : k[0];
+        next[j] = values + cells[MIN(j, left - 1)] * layer.v_size;
+    }
 
     for (i64 j = 0; j < count; j += many) {
         vec sums[8][WIDE] = {0};
         for (i64 d = 0; d < layer.k_size; d++) {
-            __builtin_prefetch(v[j + d % many] + d);
+            __builtin_prefetch(next[j + d % many] + d);
             EACH(i, many) EACH(w, wide) sums[i][w] += q[d][w] * k[j + i][d];
         }
         EACH(i, many) EACH(w, wide) scores[j + i][w] = sums[i][w];
@@ -145,11 +156,15 @@ INLINE void attend_keys(const int wide, Queries *state, Layer layer, const float
         kept[w] = exponential(state->top[w] - top);
         state->top[w] = top, state->mass[w] = state->mass[w] * kept[w] + mass;
     }
+    for (i64 j = 0; j < count; j++) {
+        v[j] = widened(next[j], wide_values[j], layer.v_size);
+        next[j] = keys + cells[MIN(KEYS + j, left - 1)] * layer.k_size;
+    }
     i64 d = 0;
     for (; d + many <= layer.v_size; d += many) {
         vec sums[8][WIDE] = {0};
         for (i64 j = 0; j < count; j++) {
-            __builtin_prefetch(k[KEYS + j] + d);
+            __builtin_prefetch(next[j] + d);
             EACH(i, many) EACH(w, wide) sums[i][w] += scores[j][w] * v[j][d + i];
         }
         EACH(i, many) EACH(w, wide) out[d + i][w] = out[d + i][w] * kept[w] + sums[i][w];
@@ -162,7 +177,7 @@ INLINE void attend_keys(const int wide, Queries *state, Layer layer, const float
 }
 
 // Each part goes on from the outputs and log-sums that the one before it left.
-void attend(const float *q, i64 stride, const float *keys, const float *values, float *outputs, float *log_sums,
+void attend(const real *q, i64 stride, const real *keys, const real *values, float *outputs, float *log_sums,
             const i64 *positions, const Tile *tiles, const i64 *table, i64 parts, i64 tiles_in_part, i64 kv_heads,
             i64 group, i64 capacity, i64 k_size, i64 v_size, i64 window, double scale, double cap) {
     #pragma omp parallel
@@ -171,7 +186,7 @@ void attend(const float *q, i64 stride, const float *keys, const float *values, 
         for (i64 task = 0; task < tiles_in_part * kv_heads; task++) {
             Tile tile = tiles[part * tiles_in_part + task / kv_heads];
             i64 head = task % kv_heads;
-            const float *k = keys + head * capacity * k_size, *v = values + head * capacity * v_size;
+            const real *k = keys + head * capacity * k_size, *v = values + head * capacity * v_size;
             for (i64 j = 0; j < MIN(KEYS, tile.keys); j++)
                 for (i64 d = 0; d < k_size; d += 16) __builtin_prefetch(k + table[tile.listed + j] * k_size + d);
             for (i64 done = 0; done < tile.rows * group; done += WIDE * LANES) {
@@ -186,7 +201,8 @@ void attend(const float *q, i64 stride, const float *keys, const float *values, 
                     low = MIN(low, own - window + 1), high = MAX(high, own + 1);
                     state.position[w][lane] = own, state.mass[w][lane] = part > 0;
                     state.top[w][lane] = part ? log_sums[at[i]] : -1e30f;
-                    const float *query = q + row * stride + q_head * k_size;
+                    float room[k_size];
+                    const float *query = widened(q + row * stride + q_head * k_size, room, k_size);
                     for (i64 d = 0; d < k_size; d++) x[d][w][lane] = query[d] * (float)scale;
                     for (i64 d = 0; part && d < v_size; d++) out[d][w][lane] = outputs[at[i] * v_size + d];
                 }

@@ -1,4 +1,4 @@
-"""The operations in C, for float32. `cpu.c` is compiled for this processor on first use, and the result is cached."""
+"""The operations in C. `cpu.c` is compiled for this processor on first use, and the result is cached."""
 
 import ctypes
 from pathlib import Path
@@ -9,7 +9,6 @@ from hybridrl.engine.attention import LayerSpec
 from hybridrl.engine.compiled import compiled
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
 
-_MANY_ROWS = 256  # From here on BLAS is as fast.
 # Each argument is a pointer, an integer or a double.
 _SIGNATURES = dict(
     pack="ppii", linear="ppppiiii", norm="pppiid", rotate="pippiii", gate="ppii", remember="pippiiii",
@@ -22,8 +21,10 @@ class CKernels(Kernels):
 
     name = "C"
 
-    def __init__(self) -> None:
-        self._c = compiled(Path(__file__).with_suffix(".c"))
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._c, self._dtype = compiled(Path(__file__).with_suffix(".c"), dtype), dtype
+        amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+        self._many_rows = 32 if amx else 256  # From here on PyTorch is as fast. It has matrix units, where we do not.
         self._panel = ctypes.c_int64.in_dll(self._c, "panel_width").value
         types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
         for name, signature in _SIGNATURES.items():
@@ -36,14 +37,15 @@ class CKernels(Kernels):
 
     def linear(self, x: torch.Tensor, layer: Projection, onto: torch.Tensor | None = None) -> torch.Tensor:
         rows, (outputs, inputs) = x.shape[0], layer.weight.shape
-        if rows >= _MANY_ROWS:
+        words, odd = divmod(inputs * x.itemsize, 4)
+        if rows >= self._many_rows or odd:
             return super().linear(x, layer, onto)
         if layer.packed is None:
             layer.packed = x.new_empty(-(-outputs // self._panel), inputs, self._panel)
-            self._c.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), inputs, outputs)
+            self._c.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), words, outputs)
         x, y = x.contiguous(), x.new_empty(rows, outputs) if onto is None else onto
         bias = None if layer.bias is None else layer.bias.data_ptr()
-        self._c.linear(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, inputs, outputs)
+        self._c.linear(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, words, outputs)
         return y
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -65,7 +67,7 @@ class CKernels(Kernels):
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: list[torch.Tensor], plan: Plan, spec: LayerSpec
     ) -> torch.Tensor:
-        if not q.dtype == k.dtype == v.dtype == torch.float32:
+        if not q.dtype == k.dtype == v.dtype == self._dtype:
             return super().attend(q, k, v, cache, plan, spec)
         q, k, v = map(by_row, (q, k, v))
         (rows, heads, k_size), (kv_heads, cells, v_size) = q.shape, cache[1].shape
@@ -73,11 +75,11 @@ class CKernels(Kernels):
             self._c.remember(
                 new.data_ptr(), new.stride(0), stored.data_ptr(), plan.cells.data_ptr(), rows, *stored.shape
             )
-        out, log_sums = q.new_empty(rows, heads, v_size), q.new_empty(rows, heads)
+        out, log_sums = (q.new_empty(rows, heads, size, dtype=torch.float32) for size in (v_size, 1))
         self._c.attend(
             q.data_ptr(), q.stride(0),
             *(x.data_ptr() for x in (*cache, out, log_sums, plan.positions, plan.tiles, plan.table)),
             *plan.tiles.shape[:2], kv_heads, heads // kv_heads, cells, k_size, v_size,
             min(spec.window or 2**30, 2**30), spec.scale, spec.softcap or 0,
         )  # fmt: skip
-        return out
+        return out.to(self._dtype)
