@@ -111,7 +111,7 @@ static void attend(const Layer *l, i64 head, i64 start) {
         for (i64 j = 0; j < count; j++)
             for (i64 w = 0, token = t.keys[j] / l->kv_heads; w < VECTORS; w++) {
                 scores[j][w] = choose(sees(&t, l, token, w), scores[j][w], all(-INFINITY));
-                top[w] = choose(scores[j][w] > top[w], scores[j][w], top[w]);
+                top[w] = larger(top[w], scores[j][w]);
             }
         for (int w = 0; w < VECTORS; w++) {
             vec sum = mass[w] * (kept[w] = exponential(kept[w] - top[w]));
@@ -140,11 +140,9 @@ static void differentiate(const Layer *l, i64 head, i64 start, const real *d_out
     memset(sums, 0, sizeof sums);
     for (i64 i = 0; i < ROWS; i++) {
         vec products = {0};
-        float total = 0;
         for (i64 d = 0; d < l->v_size; d += LANES)
             products += *(vec *)(pull + i * vw + d) * load(l->out + t.at[i] * l->v_size + d, l->v_size - d);
-        EACH(lane, LANES) total += products[lane];
-        mean[i / LANES][i % LANES] = total, log_sum[i / LANES][i % LANES] = l->log_sums[t.at[i]];
+        mean[i / LANES][i % LANES] = total(products), log_sum[i / LANES][i % LANES] = l->log_sums[t.at[i]];
     }
     while ((count = find_keys(&t, l))) {
         gather(k, l->k, t.keys, count, UP(count, TILE), l->k_size, 1);

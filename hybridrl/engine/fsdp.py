@@ -18,6 +18,7 @@ from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig, TrainedM
 from hybridrl.data.processor import Processor
 from hybridrl.engine import export, sharded_state, shards
 from hybridrl.engine.base import IMAGES, ROUTING, Engine, Head, LossFn, MicroBatching
+from hybridrl.engine.casting import compute_in
 from hybridrl.engine.device import free_memory, release_cached_memory, resolve_dtype, to_device
 from hybridrl.engine.hf_model import distinct_weights, open_model, recompute_layers, require_whole
 from hybridrl.engine.layout import check_fsdp, sequence_group, shard_count
@@ -39,7 +40,7 @@ logger = logging.getLogger(__name__)
 # What it means that the probe turned a key off.
 _WITHOUT = {
     "use_fused_kernels": "forms logits at every position, because with a chunked output layer",
-    "triton": "takes its softmax without Triton, because with it",
+    "softmax": "takes PyTorch's softmax, because with our kernel",
     "use_remove_padding": "runs padded and without shared prefixes, because",
     "attn_implementation": "runs without FlashAttention, because",
     "use_tuned_layers": "runs its own norms and rotary embeddings, because with the tuned ones",
@@ -81,9 +82,11 @@ class FSDPEngine(Engine):
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)
-        # With one rank and one precision there is nothing to gather or cast, and FSDP would only copy.
-        if world > 1 or self.master_dtype != self.dtype:
+        # With one rank there is nothing to gather. On an accelerator FSDP still casts, since its copies are cheap there.
+        if world > 1 or (self.master_dtype != self.dtype and device.type != "cpu"):
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
+        elif self.master_dtype != self.dtype:
+            compute_in(self.dtype, self.module, shards.blocks(self.model))
         shards.allocate(self.module, device)
         if stored:
             self._read(stored)

@@ -1,5 +1,6 @@
 """Log-probs and entropy from hidden states, with logits formed a chunk at a time, forward and backward."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
@@ -100,6 +101,41 @@ class Softmax:
         gradient = log_p.exp_().mul_(factor)
         gradient.view(-1).index_add_(0, picks.cells, picks.gradients)
         return gradient if tanh is None else gradient.mul_(1 - tanh.square_())
+
+
+class InPlaceSoftmax(Softmax, ABC):
+    """For a model without a soft cap. It keeps the products as they are, and turns them into their gradient."""
+
+    @abstractmethod
+    def _summarise(self, products: torch.Tensor, results: torch.Tensor) -> None:
+        """Write each row's mass, entropy and sum of squared probabilities."""
+
+    @abstractmethod
+    def _differentiate(self, products: torch.Tensor, terms: torch.Tensor) -> None:
+        """Turn the products into `p * (factor + pull * log p)`, given each row's mass, factor and pull."""
+
+    def prepare(self, products: torch.Tensor) -> torch.Tensor:
+        return products
+
+    def summarise(self, products: torch.Tensor, picks: Picks, outputs: Collection[str]) -> Summary:
+        results = products.new_empty(len(products), 3, dtype=torch.float32)
+        self._summarise(products, results)
+        mass, entropy, squares = results.T
+        return Summary(products, mass, self._picked(products, mass, picks), entropy, squares)
+
+    def differentiate(
+        self, kept: torch.Tensor, mass: torch.Tensor, factor: torch.Tensor, pull: torch.Tensor | None, picks: Picks
+    ) -> torch.Tensor:
+        terms = torch.stack([mass, factor, torch.zeros_like(factor) if pull is None else pull], 1)
+        # A likely target's two terms nearly cancel, so they are added before they are rounded.
+        log_p, own = self._picked(kept, mass, picks), terms[picks.rows]
+        at_targets = log_p.exp() * (own[:, 1] + own[:, 2] * log_p) + picks.gradients
+        self._differentiate(kept, terms)
+        kept.view(-1).index_copy_(0, picks.cells, at_targets.to(kept.dtype))
+        return kept
+
+    def _picked(self, products: torch.Tensor, mass: torch.Tensor, picks: Picks) -> torch.Tensor:
+        return products.take(picks.cells).float() * self.slope - mass[picks.rows]
 
 
 def token_log_probs(

@@ -10,6 +10,7 @@ import torch
 
 from hybridrl.config.model import ModelConfig
 from hybridrl.engine import attention, kernels, layers
+from hybridrl.engine.cpu_softmax import CSoftmax
 from hybridrl.engine.logprobs import LogitMap, Softmax, token_log_probs
 from hybridrl.engine.packing import Row
 from hybridrl.engine.routing import Choice
@@ -48,8 +49,9 @@ def choose_route(
         undo: list[Callable[[], None]] = []
         return attempt(lambda: undo.append(patch(module.model)), lambda: undo and undo[0]())
 
-    def use_triton() -> None:
-        module.softmax = import_module("hybridrl.engine.triton_softmax").TritonSoftmax
+    def use_own_softmax() -> None:
+        on_cpu = device.type == "cpu"
+        module.softmax = CSoftmax if on_cpu else import_module("hybridrl.engine.triton_softmax").TritonSoftmax
         check_gradient(module.softmax, device, dtype)
 
     def replayed(experts: torch.Tensor) -> Choice:
@@ -66,8 +68,9 @@ def choose_route(
         reasons["use_fused_kernels"] = attempt(
             lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
         )
-    if module.chunked_head and device.type == "cuda" and dtype != torch.float32 and module.logit_map.softcap is None:
-        reasons["triton"] = attempt(use_triton, lambda: setattr(module, "softmax", Softmax))
+    has_kernel = device.type == "cpu" or (device.type == "cuda" and dtype != torch.float32)
+    if module.chunked_head and has_kernel and module.logit_map.softcap is None:
+        reasons["softmax"] = attempt(use_own_softmax, lambda: setattr(module, "softmax", Softmax))
     if packed:
         reasons["use_remove_padding"] = attention.obstacle(module.model) or attempt(
             lambda: module.set_attention(packed=True), lambda: module.set_attention(packed=False)

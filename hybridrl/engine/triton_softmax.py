@@ -1,12 +1,10 @@
-"""The softmax of a block of logits and its gradient, in one Triton kernel each. No float32 copy of them is made."""
-
-from collections.abc import Collection
+"""The softmax of a block of logits and its gradient, in one Triton kernel each."""
 
 import torch
 import triton
 import triton.language as tl
 
-from hybridrl.engine.logprobs import Picks, Softmax, Summary
+from hybridrl.engine.logprobs import InPlaceSoftmax
 
 _STRETCH = 2048
 
@@ -42,29 +40,10 @@ def _differentiate(products, terms, width, slope, STRETCH: tl.constexpr):  # typ
     tl.store(products + row * width + at, gradient, at < width)
 
 
-class TritonSoftmax(Softmax):
-    """For a model without a soft cap. It keeps the products as they are, and turns them into their gradient."""
-
-    def prepare(self, products: torch.Tensor) -> torch.Tensor:
-        return products
-
-    def summarise(self, products: torch.Tensor, picks: Picks, outputs: Collection[str]) -> Summary:
-        results = products.new_empty(len(products), 3, dtype=torch.float32)
+class TritonSoftmax(InPlaceSoftmax):
+    def _summarise(self, products: torch.Tensor, results: torch.Tensor) -> None:
         _summarise[len(products),](products, results, products.shape[1], self.slope, _STRETCH)
-        mass, entropy, squares = results.T
-        return Summary(products, mass, self._picked(products, mass, picks), entropy, squares)
 
-    def differentiate(
-        self, kept: torch.Tensor, mass: torch.Tensor, factor: torch.Tensor, pull: torch.Tensor | None, picks: Picks
-    ) -> torch.Tensor:
-        terms = torch.stack([mass, factor, torch.zeros_like(factor) if pull is None else pull], 1)
-        # A likely target's two terms nearly cancel, so they are added before they are rounded.
-        log_p, own = self._picked(kept, mass, picks), terms[picks.rows]
-        at_targets = log_p.exp() * (own[:, 1] + own[:, 2] * log_p) + picks.gradients
-        rows, width = kept.shape
-        _differentiate[rows, triton.cdiv(width, _STRETCH)](kept, terms, width, self.slope, _STRETCH)
-        kept.view(-1).index_copy_(0, picks.cells, at_targets.to(kept.dtype))
-        return kept
-
-    def _picked(self, products: torch.Tensor, mass: torch.Tensor, picks: Picks) -> torch.Tensor:
-        return products.take(picks.cells).float() * self.slope - mass[picks.rows]
+    def _differentiate(self, products: torch.Tensor, terms: torch.Tensor) -> None:
+        rows, width = products.shape
+        _differentiate[rows, triton.cdiv(width, _STRETCH)](products, terms, width, self.slope, _STRETCH)

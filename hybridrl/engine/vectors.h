@@ -36,6 +36,42 @@ typedef float real;
 
 INLINE vec choose(mask where, vec a, vec b) { return (vec)((where & (mask)a) | (~where & (mask)b)); }
 INLINE vec all(float x) { return (vec){0} + x; }
+INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+
+INLINE mask first_lanes(i64 count) {
+    mask lanes;
+    EACH(i, LANES) lanes[i] = i;
+    return lanes < (int32_t)MIN(count, LANES);
+}
+
+// The even or the odd lanes of `a`, and then those of `b`.
+#if LANES == 16
+#define ALTERNATE(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, i + 16, i + 18, i + 20, i + 22, i + 24, i + 26, i + 28, i + 30
+#else
+#define ALTERNATE(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
+#endif
+#ifdef __clang__
+#define EVERY_OTHER(a, b, from) __builtin_shufflevector(a, b, ALTERNATE(from))
+#else
+#define EVERY_OTHER(a, b, from) __builtin_shuffle(a, b, (mask){ALTERNATE(from)})
+#endif
+#define EACH_HALVING(n) _Pragma("GCC unroll 4") for (int n = LANES / 2; n; n /= 2)
+
+INLINE float largest(vec x) {
+    EACH_HALVING(n) x = larger(EVERY_OTHER(x, x, 0), EVERY_OTHER(x, x, 1));
+    return x[0];
+}
+
+INLINE float total(vec x) {
+    EACH_HALVING(n) x = EVERY_OTHER(x, x, 0) + EVERY_OTHER(x, x, 1);
+    return x[0];
+}
+
+// The total of each of LANES vectors, which it overwrites.
+INLINE vec totals(vec *x) {
+    EACH_HALVING(n) EACH(i, n) x[i] = EVERY_OTHER(x[2 * i], x[2 * i + 1], 0) + EVERY_OTHER(x[2 * i], x[2 * i + 1], 1);
+    return x[0];
+}
 
 INLINE vec exponential(vec x) {
     x = choose(x > 87, all(87), x);

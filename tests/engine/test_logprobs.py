@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridrl.engine import logprobs
+from hybridrl.engine.cpu_softmax import CSoftmax
 from hybridrl.engine.logprobs import LogitMap, Softmax, token_log_probs
 from hybridrl.engine.probe import check_gradient
 
@@ -47,6 +48,13 @@ def check(pairs, width, kept, logit_map, softmax=Softmax):
 @cases
 def test_blocks_of_any_width_give_the_whole_softmax(pairs, width, kept, logit_map):
     check(pairs, width, kept, logit_map)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3])
+@pytest.mark.parametrize(("width", "kept"), [(1, 0), (5, 9), (16, 99), (17, 0)])
+def test_the_c_kernels_give_the_whole_softmax(width, kept, temperature):
+    check([(0, 3), (0, 16), (2, 3), (1, 0), (0, 3)], width, kept, LogitMap(17, temperature), CSoftmax)
+    check_gradient(CSoftmax, torch.device("cpu"), torch.bfloat16)
 
 
 def test_the_probe_refuses_a_softmax_with_a_wrong_gradient():

@@ -71,9 +71,7 @@ void norm(const real *x, const real *weight, real *y, i64 rows, i64 size, double
         const real *row = x + r * size;
         vec squares = {0};
         for (i64 i = 0; i < size; i += LANES) squares += load(row + i, size - i) * load(row + i, size - i);
-        float sum = 0;
-        for (int i = 0; i < LANES; i++) sum += squares[i];
-        float scale = 1 / sqrt(sum / size + eps);
+        float scale = 1 / sqrt(total(squares) / size + eps);
         for (i64 i = 0; i < size; i += LANES)
             store(y + r * size + i, size - i, load(row + i, size - i) * scale * load(weight + i, size - i));
     }
@@ -114,6 +112,8 @@ typedef struct { i64 k_size, v_size; int32_t window; float cap; } Layer;
 // A running softmax, with a query in each lane, so that nothing is ever summed across lanes.
 typedef struct { vec top[WIDE], mass[WIDE], (*q)[WIDE], (*out)[WIDE]; mask position[WIDE]; } Queries;
 
+INLINE vec capped(vec x, float cap) { return cap ? cap - 2 * cap / (1 + exponential(x * (2 / cap))) : x; }
+
 // A key or a value as float32, which may need a copy.
 INLINE const float *widened(const real *from, float *room, i64 size) {
     if (sizeof(real) == sizeof(float)) return (const float *)from;
@@ -147,10 +147,8 @@ INLINE void attend_keys(const int wide, Queries *state, Layer layer, const real 
         vec top = state->top[w], mass = {0};
         mask behind = state->position[w] - first;
         for (i64 j = 0; j < count; j++, behind -= 1) {
-            vec score = scores[j][w];
-            if (layer.cap) score = layer.cap - 2 * layer.cap / (1 + exponential(score * (2 / layer.cap)));
-            scores[j][w] = score = choose((behind >= 0) & (behind < layer.window), score, all(-INFINITY));
-            top = choose(score > top, score, top);
+            mask seen = (behind >= 0) & (behind < layer.window);
+            top = larger(top, scores[j][w] = choose(seen, capped(scores[j][w], layer.cap), all(-INFINITY)));
         }
         for (i64 j = 0; j < count; j++) mass += scores[j][w] = exponential(scores[j][w] - top);
         kept[w] = exponential(state->top[w] - top);
@@ -176,6 +174,50 @@ INLINE void attend_keys(const int wide, Queries *state, Layer layer, const real 
         }
 }
 
+// One row's queries would leave most lanes empty, so here a lane is a key. All `count` keys are visible.
+static void attend_alone(const real *q, i64 group, Layer layer, const real *keys, const real *values, const i64 *cells,
+                         i64 count, float scale, float *outputs, float *log_sums) {
+    i64 k_size = layer.k_size, v_size = layer.v_size, kn = (k_size + LANES - 1) / LANES, vn = (v_size + LANES - 1) / LANES;
+    vec x[group][kn], out[group][vn], mass[group], k[kn][LANES], v[vn][LANES];
+    for (i64 g = 0; g < group; g++) {
+        for (i64 d = 0; d < kn; d++) x[g][d] = load(q + g * k_size + d * LANES, k_size - d * LANES) * scale;
+        for (i64 d = 0; d < vn; d++) out[g][d] = load(outputs + g * v_size + d * LANES, v_size - d * LANES);
+        mass[g] = all(1.0f / LANES);
+    }
+    for (i64 first = 0; first < count; first += LANES) {
+        for (i64 j = 0; j < LANES; j++) {
+            i64 cell = cells[MIN(first + j, count - 1)], ahead = cells[MIN(first + LANES + j, count - 1)];
+            for (i64 d = 0; d < kn; d++) {
+                __builtin_prefetch(keys + ahead * k_size + d * LANES);
+                k[d][j] = load(keys + cell * k_size + d * LANES, k_size - d * LANES);
+            }
+            for (i64 d = 0; d < vn; d++) {
+                __builtin_prefetch(values + ahead * v_size + d * LANES);
+                v[d][j] = load(values + cell * v_size + d * LANES, v_size - d * LANES);
+            }
+        }
+        for (i64 g = 0; g < group; g++) {
+            vec sums[LANES] = {0};
+            for (i64 d = 0; d < kn; d++) EACH(j, LANES) sums[j] += x[g][d] * k[d][j];
+            vec scores = choose(first_lanes(count - first), capped(totals(sums), layer.cap), all(-INFINITY));
+            float top = largest(larger(all(log_sums[g]), scores)), weights[LANES];
+            vec kept = exponential(all(log_sums[g] - top)), own = exponential(scores - top);
+            log_sums[g] = top, mass[g] = mass[g] * kept + own;
+            store(weights, LANES, own);
+            for (i64 d = 0; d < vn; d++) {
+                vec sum[2] = {out[g][d] * kept};
+                EACH(j, LANES) sum[j % 2] += weights[j] * v[d][j];
+                out[g][d] = sum[0] + sum[1];
+            }
+        }
+    }
+    for (i64 g = 0; g < group; g++) {
+        float sum = total(mass[g]);
+        log_sums[g] += logf(sum);
+        for (i64 d = 0; d < vn; d++) store(outputs + g * v_size + d * LANES, v_size - d * LANES, out[g][d] / sum);
+    }
+}
+
 // Each part goes on from the outputs and log-sums that the one before it left.
 void attend(const real *q, i64 stride, const real *keys, const real *values, float *outputs, float *log_sums,
             const i64 *positions, const Tile *tiles, const i64 *table, i64 parts, i64 tiles_in_part, i64 kv_heads,
@@ -189,6 +231,14 @@ void attend(const real *q, i64 stride, const real *keys, const real *values, flo
             const real *k = keys + head * capacity * k_size, *v = values + head * capacity * v_size;
             for (i64 j = 0; j < MIN(KEYS, tile.keys); j++)
                 for (i64 d = 0; d < k_size; d += 16) __builtin_prefetch(k + table[tile.listed + j] * k_size + d);
+            Layer layer = {k_size, v_size, window, cap};
+            if (part && tile.rows == 1) {  // Only a sequence's own keys, so that its route does not depend on others.
+                i64 own = positions[tile.first] - tile.start, low = MAX(own - window + 1, 0);
+                i64 at = (tile.first * kv_heads + head) * group;
+                attend_alone(q + tile.first * stride + head * group * k_size, group, layer, k, v, table + tile.listed + low,
+                             MIN(own + 1, tile.keys) - low, scale, outputs + at * v_size, log_sums + at);
+                continue;
+            }
             for (i64 done = 0; done < tile.rows * group; done += WIDE * LANES) {
                 vec x[k_size][WIDE], out[v_size][WIDE];
                 Queries state = {.q = x, .out = out};
@@ -206,7 +256,6 @@ void attend(const real *q, i64 stride, const real *keys, const real *values, flo
                     for (i64 d = 0; d < k_size; d++) x[d][w][lane] = query[d] * (float)scale;
                     for (i64 d = 0; part && d < v_size; d++) out[d][w][lane] = outputs[at[i] * v_size + d];
                 }
-                Layer layer = {k_size, v_size, window, cap};
                 for (i64 key = MAX(low, 0), end = MIN(high, tile.keys); key < end; key += KEYS) {
                     const i64 *cells = table + tile.listed + key;
                     #define WIDTH(n) case n: attend_keys(n, &state, layer, k, v, cells, end - key, key); break;
