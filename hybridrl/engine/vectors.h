@@ -35,7 +35,7 @@ typedef float real;
 #endif
 
 INLINE vec choose(mask where, vec a, vec b) { return (vec)((where & (mask)a) | (~where & (mask)b)); }
-INLINE vec all(float x) { return (vec){0} + x; }
+INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
 
 INLINE mask first_lanes(i64 count) {
@@ -94,6 +94,19 @@ INLINE void store_floats(float *to, i64 count, vec x) {
     else for (i64 i = 0; i < count; i++) to[i] = x[i];
 }
 
+#ifdef __AVX512BF16__
+INLINE __mmask16 lanes_of(i64 count) { return count >= LANES ? 0xFFFF : (1 << MAX(count, 0)) - 1; }
+
+INLINE vec load_halves(const bfloat16 *from, i64 count) {
+    return (vec)((bits)_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes_of(count), from)) << 16);
+}
+
+INLINE void store_halves(bfloat16 *to, i64 count, vec x) {
+    __m256i rounded = (__m256i)_mm512_cvtneps_pbh((__m512)x);
+    if (count >= LANES) _mm256_storeu_si256((__m256i *)to, rounded);
+    else _mm256_mask_storeu_epi16(to, lanes_of(count), rounded);
+}
+#else
 INLINE vec load_halves(const bfloat16 *from, i64 count) {
     halves x = {0};
     if (count >= LANES) x = *(halves *)from;
@@ -107,6 +120,7 @@ INLINE void store_halves(bfloat16 *to, i64 count, vec x) {
     if (count >= LANES) *(halves *)to = rounded;
     else for (i64 i = 0; i < count; i++) to[i] = rounded[i];
 }
+#endif
 
 // The first `count` numbers, or all LANES of them.
 #define load(from, count) _Generic(*(from), bfloat16: load_halves, float: load_floats)(from, count)
