@@ -31,8 +31,8 @@ manual)
         exit 2
     fi
     use_venv test
-    # Most tests wait on one process, so two files run at once. -n0 turns that off.
-    OMP_NUM_THREADS=1 exec "${pytest[@]}" -n2 --dist loadfile "$@"
+    # Most tests wait on one process, so two run at once. -n0 turns that off.
+    OMP_NUM_THREADS=1 exec "${pytest[@]}" -n2 --dist loadgroup "$@"
     ;;
 esac
 exec "${pytest[@]}" "tests/suites/$1" "${@:2}"

@@ -18,6 +18,9 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     cases = collections.Counter()
     for item in items:
+        # With several test processes, one starts Ray's shared pools for all, and each other file stays in one piece.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("ray" if "ray_pool" in item.fixturenames else item.path.stem))
         if (mark := item.get_closest_marker("slow_after")) and not item.get_closest_marker("slow"):
             cases[item.path, item.originalname] += 1
             if cases[item.path, item.originalname] > mark.args[0]:

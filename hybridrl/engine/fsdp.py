@@ -82,7 +82,7 @@ class FSDPEngine(Engine):
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)
-        # With one rank there is nothing to gather. On an accelerator FSDP still casts, since its copies are cheap there.
+        # With one rank there is nothing to gather. On an accelerator FSDP still casts: its copies are cheap there.
         if world > 1 or (self.master_dtype != self.dtype and device.type != "cpu"):
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
         elif self.master_dtype != self.dtype:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from hybridrl.config import Config, ConfigError
+from hybridrl.config import Config
 from hybridrl.config.checks import check_layout
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.plan import update_limit
 from hybridrl.engine.base import Head
 from hybridrl.engine.device import detect_device
 from hybridrl.engine.layout import check_fsdp
-from hybridrl.engine.megatron.support import check_model
+from hybridrl.engine.megatron.support import check_model, refuse_lora
 from hybridrl.planner.architecture import Architecture, read_architecture
 from hybridrl.planner.generation import Generation
 from hybridrl.planner.roles import ROLLOUT, Pool, Role, columns_of, list_roles, own_pool
@@ -95,8 +95,7 @@ class Planner:
 def _check(role: Role) -> None:
     if not role.on_megatron:
         return check_fsdp(role.architecture.config, role.fsdp, role.pool.workers, role.layout_key)
-    if role.architecture.adapters:
-        raise ConfigError(f"{role.model_key}.lora_rank: LoRA is not supported under strategy=megatron.")
+    refuse_lora(role.model, f"{role.model_key}.lora_rank")
     check_model(role.architecture.config, role.megatron, role.pool.workers, role.layout_key)
 
 

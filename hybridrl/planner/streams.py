@@ -44,7 +44,7 @@ def largest_stream(config: Config, role: Role, prompts: int, limit: MicroLimit, 
     if role.on_transformer_engine:
         return Stream(tokens, scored, tokens, 0, count)
     model = role.architecture
-    if role.device == "cpu" and role.width == 4 and not model.softcap:  # Our own kernel.
+    if role.device == "cpu" and not model.softcap:  # Our own kernel.
         return Stream(tokens, scored, tokens, 0, count)
     package = role.device == "cuda" and not role.on_megatron and is_flash(role.model.attention)
     if package or (role.device == "cuda" and role.width == 2 and not model.softcap and has_few_copies(positions)):

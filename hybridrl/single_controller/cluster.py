@@ -43,6 +43,12 @@ def compute_threads(sharers: int = 1) -> int:
     return max(1, min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores()) // sharers)
 
 
+def own_thread_limit() -> int | None:
+    """The user's `OMP_NUM_THREADS`. A driver on a cluster may have one that Ray or a scheduler set for it alone."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if _embedded and given.isdecimal() else None
+
+
 def loopback_collectives() -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

@@ -66,6 +66,7 @@ class HostActor:
         timeout: float,
         variables: dict[str, str],
         rivals: int,
+        most_threads: int | None,
     ) -> None:
         for name, value in variables.items():
             os.environ.setdefault(name, value)
@@ -82,7 +83,8 @@ class HostActor:
             )
 
         self._host = Host(rank, len(places), device, open_store, timeout, places[rank][0])
-        self._host.compute.submit(torch.set_num_threads, compute_threads(len(neighbours) + rivals)).result()
+        threads = compute_threads(len(neighbours) + rivals)
+        self._host.compute.submit(torch.set_num_threads, min(threads, most_threads or threads)).result()
 
     def call(self, role: str, method: str, call: Call) -> Any:
         return self._finish(role, method, self._host.compute.submit(self._host.call, role, method, call).result)

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from hybridrl.errors import HybridRLError
-from hybridrl.single_controller.cluster import ACCELERATORS, is_embedded
+from hybridrl.single_controller.cluster import ACCELERATORS, is_embedded, own_thread_limit
 from hybridrl.single_controller.dispatch import Call
 from hybridrl.single_controller.group import ResourcePool, WorkerError, WorkerGroup
 from hybridrl.single_controller.peer_access import all_visible, nccl_switches
@@ -73,7 +73,8 @@ class RayResourcePool(ResourcePool):
             _collect("A worker", dict(enumerate(actor.inherit.remote(inheritance) for actor in self._actors)))
             places = _collect("A worker", dict(enumerate(actor.locate.remote() for actor in self._actors)))
             settings = places, device, collective_timeout, self._nccl_switches() if device == "cuda" else {}
-            started = [actor.start.remote(rank, *settings, rivals) for rank, actor in enumerate(self._actors)]
+            sharing = rivals, own_thread_limit()
+            started = [actor.start.remote(rank, *settings, *sharing) for rank, actor in enumerate(self._actors)]
             _collect("A worker", dict(enumerate(started)))
         except BaseException:
             self.close()

@@ -1,9 +1,11 @@
 """Mistakes that show before a back end is imported, which takes seconds."""
 
+import ast
 import contextlib
 import importlib.util
 import itertools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from hybridrl.data.sampler import PromptSampler
 from hybridrl.errors import HybridRLError, did_you_mean, install_command
 
 _HUB_SECONDS = 10
+_MAKES_NAMES = r"import \*|\b(globals|locals|vars|exec|setattr|__getattr__|__dict__|__name__ *[,)\]])"
 
 
 def check_names(config: Config) -> None:
@@ -30,9 +33,8 @@ def check_names(config: Config) -> None:
         for key, files in ((first, data.train_files), ("data.val_files", data.val_files)):
             missing = [file for file in files or () if not os.path.exists(os.path.expanduser(file))]
             check_files(filter(is_file, missing), key)
-    if (reward := config.reward.custom_reward_function.path) and not (file := Path(reward).absolute()).is_file():
-        hint = did_you_mean(file.name, [sibling.name for sibling in file.parent.glob("*.py")])
-        raise ConfigError(f"custom_reward_function.path: there is no file {file}.{hint}")
+    if (reward := config.reward.custom_reward_function).path:
+        _check_function(Path(reward.path).expanduser().absolute(), reward.name)
     if isinstance(config, EvaluationConfig):
         return
     roles, reward_model = config.actor_rollout_ref, config.reward.reward_model
@@ -47,6 +49,23 @@ def check_names(config: Config) -> None:
     for path, key in models.items():
         if path and (problem := _model_problem(path, ask_hub)):
             raise HybridRLError(f"{key}={path}: {problem}")
+
+
+def _check_function(file: Path, name: str) -> None:
+    """From its text, since only the scoring processes run the file."""
+    if not file.is_file():
+        hint = did_you_mean(file.name, [sibling.name for sibling in file.parent.glob("*.py")])
+        raise ConfigError(f"custom_reward_function.path: there is no file {file}.{hint}")
+    try:
+        code = ast.unparse(ast.parse(file.read_bytes()))  # Without its comments.
+    except (OSError, SyntaxError, ValueError, RecursionError):  # The import will say where.
+        return
+    defined = re.findall(r"^(?:async )?def (\w+)", code, re.MULTILINE)
+    if defined and not re.search(rf"\b{re.escape(name)}\b|{_MAKES_NAMES}", code):
+        raise ConfigError(
+            f"custom_reward_function.name: {file} has no function {name!r}.{did_you_mean(name, defined)} "
+            f"It has: {', '.join(defined)}."
+        )
 
 
 def check_rl_run(config: Config) -> None:

@@ -12,7 +12,7 @@ from hybridrl.data.processor import takes_images
 from hybridrl.engine.hf_model import load_model_config
 from hybridrl.engine.layout import check_fsdp
 from hybridrl.engine.megatron.support import check_model as check_megatron
-from hybridrl.engine.megatron.support import without_tuning
+from hybridrl.engine.megatron.support import refuse_lora, without_tuning
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.routing import check_routing
 from hybridrl.engine.seq2seq import is_seq2seq
@@ -37,8 +37,7 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
     for key, (role, model, strategy) in placed.items():
         ranks = role.nnodes * role.n_gpus_per_node if role.get("enable_resource_pool") else workers
         if strategy == "megatron":
-            if getattr(model, "uses_lora", False):
-                raise ConfigError(f"{key}.strategy=megatron does not support LoRA (lora_rank). Use strategy=fsdp2.")
+            refuse_lora(model, key)
             check_megatron(load_model_config(model), role.megatron, ranks, f"{key}.megatron")
             if installed and not importlib.util.find_spec("megatron"):
                 import_extra("megatron", "megatron")

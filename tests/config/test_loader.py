@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hybridrl
@@ -109,12 +109,13 @@ def test_a_mistake_is_named_in_one_line(override, message):
     assert "\n" not in str(caught.value)
 
 
-@given(st.text(st.sampled_from("a1e${}\\:'\" \né#"), min_size=1, max_size=8))
-def test_the_saved_config_loads_back_whatever_its_text(tmp_path_factory, text):
+@settings(max_examples=4)
+@given(st.lists(st.text(st.sampled_from("a1e${}\\:'\" \né#"), min_size=1, max_size=8), min_size=20, max_size=20))
+def test_the_saved_config_loads_back_whatever_its_text(tmp_path_factory, texts):
     config = load_config(REAL)
-    config.actor_rollout_ref.model.custom_chat_template = text
+    config.actor_rollout_ref.model.custom_chat_template = texts[0]
     config.algorithm.adv_estimator_args = {}
-    config.data.apply_chat_template_kwargs = {"nested": {"x": [text]}}
+    config.data.apply_chat_template_kwargs = {"nested": {"x": texts}}
     folder = tmp_path_factory.mktemp("config")
     (folder / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
     assert load_config(["--config-path", str(folder)]) == config

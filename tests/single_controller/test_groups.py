@@ -28,6 +28,8 @@ from hybridrl.single_controller import (
 )
 from hybridrl.single_controller.dispatch import balance
 
+pytestmark = pytest.mark.xdist_group("ray")  # A fixture here asks for the pools only when it runs.
+
 
 @register_dispatch_mode("last_rank")
 def last_rank(world_size, call):

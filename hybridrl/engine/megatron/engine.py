@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from hybridrl.config.megatron import MegatronConfig
-from hybridrl.config.model import ModelConfig, OptimConfig, TrainedModelConfig
+from hybridrl.config.model import ModelConfig, OptimConfig
 from hybridrl.engine import export
 from hybridrl.engine.base import ROUTING, Engine, Head, LossFn, MicroBatching
 from hybridrl.engine.device import release_cached_memory, resolve_dtype
@@ -29,10 +29,10 @@ from hybridrl.engine.megatron.placement import Catalogue, place, whole_slice
 from hybridrl.engine.megatron.replay import Replay
 from hybridrl.engine.megatron.settings import transformer_config
 from hybridrl.engine.megatron.state import TrainingState
-from hybridrl.engine.megatron.support import check_model
+from hybridrl.engine.megatron.support import check_model, refuse_lora
 from hybridrl.engine.packing import Row, plan_micro_batches, read_rows
 from hybridrl.engine.passes import FILLER, add_metrics, in_step, sum_over_ranks
-from hybridrl.errors import ConfigError, HybridRLError
+from hybridrl.errors import HybridRLError
 from hybridrl.protocol import DataProto
 
 
@@ -51,8 +51,7 @@ class MegatronEngine(Engine):
         temperature: float = 1.0,
         label: int = 0,
     ) -> None:
-        if isinstance(model, TrainedModelConfig) and model.uses_lora:
-            raise ConfigError("LoRA is not supported under strategy=megatron. Use strategy=fsdp2, or lora_rank=0.")
+        refuse_lora(model, "model")
         model = replace(model, trust_remote_code=False)  # Transformers has every family that we have.
         check_model(load_model_config(model), megatron, dist.get_world_size(), "megatron")
         self.device, self.dtype = device, resolve_dtype(model.compute_dtype, device)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybridrl.config.megatron import MegatronConfig
-from hybridrl.config.model import OptimConfig
+from hybridrl.config.model import ModelConfig, OptimConfig, TrainedModelConfig
 from hybridrl.errors import ConfigError
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -21,6 +21,11 @@ def without_tuning(optim: OptimConfig) -> OptimConfig:
     """With only the arguments that are for the optimizer's class."""
     arguments = {key: value for key, value in optim.override_optimizer_config.items() if key not in _TUNING}
     return replace(optim, override_optimizer_config=arguments)
+
+
+def refuse_lora(model: ModelConfig, key: str) -> None:
+    if isinstance(model, TrainedModelConfig) and model.uses_lora:
+        raise ConfigError(f"{key}: LoRA is not supported under strategy=megatron. Use strategy=fsdp2, or lora_rank=0.")
 
 
 def check_model(hf_config: Any, megatron: MegatronConfig, world_size: int, key: str) -> None:
