@@ -197,6 +197,8 @@ def test_a_tool_of_a_real_mcp_server_is_called_and_a_server_that_dies_is_restart
         ("tools: 3", "a list under `tools:`"),
         ("tools:\n- class: x", "tool 1: unknown key class"),
         ("tools:\n- class_name: nowhere.Tool", "tool 1: cannot import nowhere.Tool"),
+        ("tools:\n- class_name: calculater", "tool 1: no built-in tool is named calculater. Did you mean calculator"),
+        ("tools:\n- class_name: search\n  config: {corpus: a, top_k: }", "top_k takes a whole number from 1, not None"),
         ("tools:\n- class_name: search", "tool 1: cannot make search: its config needs a corpus"),
         ("tools:\n- class_name: calculator\n- class_name: calculator", "Two tools are named calculator"),
         ("tools:\n- mcp: {command: /no/such/program}", "tool 1: the MCP server does not answer"),

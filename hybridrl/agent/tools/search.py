@@ -50,10 +50,12 @@ class SearchTool(FunctionTool):
     """`config` has `corpus`, a data file with a text column and perhaps a title, and `top_k`."""
 
     def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
-        if "corpus" not in config:
+        if not config.get("corpus"):
             raise ValueError("its config needs a corpus")
+        if not str(top_k := config.get("top_k", 3)).isdecimal() or not (count := int(top_k)):
+            raise ValueError(f"top_k takes a whole number from 1, not {top_k!r}")
         check_files([file := os.path.expanduser(config["corpus"])], "corpus")
-        index, count = _index(file, os.stat(file).st_mtime_ns), int(config.get("top_k", 3))
+        index = _index(file, os.stat(file).st_mtime_ns)
 
         def search(query: str) -> str:
             """Search the documents for passages about a query."""

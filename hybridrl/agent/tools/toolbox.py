@@ -55,6 +55,9 @@ class Toolbox:
                 self._servers.append(server := McpServer(entry["mcp"], file.parent, timeout, where))
                 self._makers += server.makers()
             elif isinstance(name := entry.get("class_name"), str):
+                if name.lower() not in _BUILT_IN and not {".", ":"} & set(name):
+                    hint = did_you_mean(name, _BUILT_IN) or " Write module.Name or file.py:Name."
+                    raise ConfigError(f"{where}: no built-in tool is named {name}.{hint}")
                 cls = load_named(_BUILT_IN.get(name.lower(), name), where, file.parent)
                 self._makers.append(functools.partial(_make, cls, entry, where))
             else:
