@@ -16,6 +16,15 @@ from hybridrl.errors import ConfigError, did_you_mean
 _IMPORTING = threading.RLock()
 
 
+def no_file(key: str, path: Path) -> str:
+    hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
+    return f"{key}: there is no file {path}.{hint}"
+
+
+def no_function(key: str, path: Path, name: str, names: list[str]) -> str:
+    return f"{key}: {path} has no function {name!r}.{did_you_mean(name, names)} It has: {', '.join(names) or 'none'}."
+
+
 def run_file(path: Path) -> ModuleType:
     name = path.stem.replace(".", "_")
     other = importlib.util.find_spec(name) if name not in sys.modules else None
@@ -39,8 +48,7 @@ def import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
         shipped = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
         if not (shipped and "runtime_resources" in Path(shipped.origin or "").parts):
-            hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
-            raise ConfigError(f"{key}: there is no file {path}.{hint}")
+            raise ConfigError(no_file(key, path))
         path = Path(str(shipped.origin))
     try:
         with _IMPORTING:

@@ -6,6 +6,7 @@ python scripts/benchmark.py --gsm8k path/to/train.jsonl
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from benchmarks.workloads import GROWTH, WORKLOADS, conversations
+from benchmarks.workloads import GROWTH, TARGETS, WORKLOADS, conversations
 
 PHASES = {"generate": ["gen"], "update": ["update_actor"], "critic": ["values", "update_critic"], "score": ["reward"]}
 
@@ -73,19 +74,21 @@ def with_range(value: float, values: list[float], form: str) -> str:
 
 
 def compare(names: list[str], only: str | None) -> dict[str, Result]:
-    row("workload", "trainer", "tokens/s", "s/step", "peak GiB", "ratio", head=True)
+    row("workload", "trainer", "tokens/s", "s/step", "peak GiB", "ratio", "target", head=True)
     ours = {}
     for name in names:
         baseline = None
         for trainer in ["trl"] * bool(WORKLOADS[name].trl_micro_batch) + ["hybridrl"]:
             if only not in (None, trainer):
                 continue
-            result, ratio = measure(trainer, name), ""
+            result, ratio, target = measure(trainer, name), "", ""
             if baseline:
                 ratios = [mine / theirs for mine, theirs in zip(result.rates, baseline.rates, strict=True)]
                 ratio = with_range(result.rate / baseline.rate, ratios, ".2f")
+                target = f"{TARGETS[name]}, {'met' if result.rate >= TARGETS[name] * baseline.rate else 'MISSED'}"
             seconds = f"{result.total('step') / len(result.steps):.1f}"
-            row(name, trainer, with_range(result.rate, result.rates, ".1f"), seconds, f"{result.peak_gib:.1f}", ratio)
+            rate = with_range(result.rate, result.rates, ".1f")
+            row(name, trainer, rate, seconds, f"{result.peak_gib:.1f}", ratio, target)
             baseline = result
             if trainer == "hybridrl":
                 ours[name] = result
@@ -129,6 +132,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.gsm8k.is_file() or args.repeats < 1:
         parser.error("--gsm8k must name a file, and --repeats be at least 1")
+    os.environ.pop("OMP_NUM_THREADS", None)  # It would hold back our workers alone.
     if args.child:
         trainer, name, folder = args.child
         Path(folder, "steps.json").write_text(json.dumps(run_child(args, trainer, name, Path(folder))))

@@ -8,5 +8,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+if command -v hadolint >/dev/null; then hadolint docker/Dockerfile.*; fi
 git ls-files -z | xargs -0 scripts/scan_secrets.sh
 sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build

@@ -46,6 +46,17 @@ def ray_pool():
 
 
 @pytest.fixture
+def three_threads():
+    """The suite runs on one thread, where a kernel never divides its work."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def inline_pool():
     from hybridrl.single_controller import InlineResourcePool
 

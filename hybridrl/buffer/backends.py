@@ -7,7 +7,6 @@ from hybridrl.buffer.base import Buffer
 from hybridrl.buffer.files import FileStore
 from hybridrl.buffer.queue import QueueBuffer
 from hybridrl.config.buffer import BufferConfig
-from hybridrl.errors import import_extra
 
 
 def open_buffer(config: BufferConfig, folder: str | os.PathLike[str]) -> Buffer:
@@ -22,7 +21,6 @@ def open_buffer(config: BufferConfig, folder: str | os.PathLike[str]) -> Buffer:
     path = Path(config.path or default).expanduser().absolute()
     if config.backend == "file":
         return Buffer(config, FileStore(path, config.max_reads))
-    import_extra("sqlalchemy", "sql")
     from hybridrl.buffer.sql import SqlStore
 
     return Buffer(config, SqlStore(config.url or path, config.max_reads))

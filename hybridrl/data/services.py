@@ -15,7 +15,8 @@ SPLITS = {"train": ("train", "training"), "val": ("validation", "valid", "val", 
 
 
 def read_sql(source: str) -> Pieces:
-    sql = import_extra("sqlalchemy", "sql")
+    import sqlalchemy as sql  # It is slow to import.
+
     parts, shown = SQL.fullmatch(source), redaction.hide(source)
     assert parts is not None
     engine = None

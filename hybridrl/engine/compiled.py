@@ -17,7 +17,7 @@ DTYPES = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
 
 
 def compiled(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
-    """It may include `vectors.h`, and runs on PyTorch's own OpenMP threads. Raises OSError without a compiler."""
+    """It may include `vectors.h`. Built by GCC, it runs on PyTorch's own threads. Raises OSError without a compiler."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *DTYPES[dtype]]
     # Machines that share a home folder may have different processors.
     identity = repr((command, source.read_bytes(), _HEADER.read_bytes(), sorted(torch.cpu.get_capabilities().items())))

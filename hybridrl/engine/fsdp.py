@@ -82,11 +82,12 @@ class FSDPEngine(Engine):
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)
-        # With one rank there is nothing to gather. On an accelerator FSDP still casts: its copies are cheap there.
-        if world > 1 or (self.master_dtype != self.dtype and device.type != "cpu"):
+        # With one rank there is nothing to gather, and FSDP is needed at most to cast a layer whenever it runs.
+        casts_by_layer = free_memory(device) is not None or model.enable_gradient_checkpointing
+        if world > 1 or (self.master_dtype != self.dtype and casts_by_layer):
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
         elif self.master_dtype != self.dtype:
-            compute_in(self.dtype, self.module, shards.blocks(self.model))
+            compute_in(self.dtype, self.module)
         shards.allocate(self.module, device)
         if stored:
             self._read(stored)

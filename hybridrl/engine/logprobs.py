@@ -138,6 +138,10 @@ class InPlaceSoftmax(Softmax, ABC):
         return products.take(picks.cells).float() * self.slope - mass[picks.rows]
 
 
+def has_softmax_kernel(device_type: str, itemsize: int, softcap: float | None) -> bool:
+    return not softcap and (device_type == "cpu" or (device_type == "cuda" and itemsize < 4))
+
+
 def token_log_probs(
     hidden: torch.Tensor,
     weight: torch.Tensor,

@@ -11,7 +11,7 @@ import torch
 from hybridrl.config.model import ModelConfig
 from hybridrl.engine import attention, kernels, layers
 from hybridrl.engine.cpu_softmax import CSoftmax
-from hybridrl.engine.logprobs import LogitMap, Softmax, token_log_probs
+from hybridrl.engine.logprobs import LogitMap, Softmax, has_softmax_kernel, token_log_probs
 from hybridrl.engine.packing import Row
 from hybridrl.engine.routing import Choice
 from hybridrl.engine.token_model import TokenModel
@@ -38,7 +38,12 @@ def choose_route(
 
     def attempt(switch_on: Callable[[], object], switch_off: Callable[[], object]) -> str | None:
         def switched() -> torch.Tensor:
-            switch_on()
+            try:
+                switch_on()
+            except Exception:  # As on a node without a compiler. The others make this pass, and wait for us in it.
+                switch_off()
+                run()
+                raise
             return run()
 
         if reason := disagreement(switched, plain, dtype):
@@ -47,7 +52,7 @@ def choose_route(
 
     def attempt_patch(patch: Callable[[Any], Callable[[], None]]) -> str | None:
         undo: list[Callable[[], None]] = []
-        return attempt(lambda: undo.append(patch(module.model)), lambda: undo and undo[0]())
+        return attempt(lambda: undo.append(patch(module.model)), lambda: undo and undo.pop()())
 
     def use_own_softmax() -> None:
         on_cpu = device.type == "cpu"
@@ -68,8 +73,7 @@ def choose_route(
         reasons["use_fused_kernels"] = attempt(
             lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
         )
-    has_kernel = device.type == "cpu" or (device.type == "cuda" and dtype != torch.float32)
-    if module.chunked_head and has_kernel and module.logit_map.softcap is None:
+    if module.chunked_head and has_softmax_kernel(device.type, dtype.itemsize, module.logit_map.softcap):
         reasons["softmax"] = attempt(use_own_softmax, lambda: setattr(module, "softmax", Softmax))
     if packed:
         reasons["use_remove_padding"] = attention.obstacle(module.model) or attempt(

@@ -19,8 +19,11 @@ def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, d
         "mesh": shard_mesh(fsdp, device),
         "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
-    for module in blocks(model):
-        fully_shard(module, reshard_after_forward=fsdp.reshard_after_forward, **options)
+    blocks = set(model._no_split_modules or ())
+    # A vision tower stays in the root's group, since a rank without images never calls its blocks.
+    for module in reversed(list(language_part(model).modules())):
+        if type(module).__name__ in blocks:
+            fully_shard(module, reshard_after_forward=fsdp.reshard_after_forward, **options)
     fully_shard(root, **options)  # Embeddings and output layer, which may be tied, share this group.
     # Where experts are modules of their own, a rank whose tokens miss one must still join in summing its gradient.
     sparse = any(isinstance(getattr(m, "experts", None), nn.ModuleList | nn.ModuleDict) for m in model.modules())
@@ -30,12 +33,6 @@ def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, d
         sharded.set_force_sum_reduction_for_comms(True)
         if sparse:
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
-
-
-def blocks(model: Any) -> list[nn.Module]:
-    """Inner ones first. A vision tower stays with the root, since a rank without images never calls its blocks."""
-    names = set(model._no_split_modules or ())
-    return [module for module in reversed(list(language_part(model).modules())) if type(module).__name__ in names]
 
 
 def _sharded(root: nn.Module) -> list[FSDPModule]:

@@ -74,8 +74,7 @@ class Activations:
             return states + vocab * (self._tokens * role.width + (3 + training) * scored * FLOAT)
         block, logits = scored * min(vocab, logprobs.block_width(int(scored), role.device)), scored * vocab
         kept = min(logits, logprobs.KEPT // max(1, block) * block) if training else 0
-        has_kernel = role.device == "cpu" or (role.device == "cuda" and role.width < FLOAT)
-        if has_kernel and not (role.on_megatron or model.softcap):
+        if not role.on_megatron and logprobs.has_softmax_kernel(role.device, role.width, model.softcap):
             return states + role.width * min(logits, kept + block)  # Our kernels work in place.
         # A block's products, its logits in float32, and its log-probs, which may be among those that are kept.
         products = block * role.width * (role.width < FLOAT)

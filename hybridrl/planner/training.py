@@ -116,9 +116,8 @@ class ModelMemory:
             return 0
         role, model = self.role, self._model
         sizes, ends = [layer.parameters for layer in model.layers], model.embedding + model.output
-        # One rank on CPU only casts its weights, and a layer that is not recomputed keeps its casts.
-        casts = role.device == "cpu" and role.pool.workers == 1
-        layers = max(sizes) if (role.recomputes if casts else role.fsdp.reshard_after_forward) else sum(sizes)
+        casts_all = role.device == "cpu" and role.pool.workers == 1 and not role.recomputes  # As the engine does.
+        layers = max(sizes) if role.fsdp.reshard_after_forward and not casts_all else sum(sizes)
         arriving = 2 * max(sizes) if role.shards > 1 else 0
         return role.width * (ends + layers + arriving)
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hybridrl.errors import HybridRLError, did_you_mean
+from hybridrl.errors import HybridRLError
 from hybridrl.reward.config import RewardConfig, SandboxConfig
 from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
 from hybridrl.reward.needs import check_needs
 from hybridrl.reward.programs import use_sandbox
 from hybridrl.reward.scores import RewardError
-from hybridrl.user_code import run_file
+from hybridrl.user_code import no_file, no_function, run_file
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -81,8 +81,7 @@ def describe(error: BaseException) -> str:
 
 def _load_function(path: Path, name: str) -> RewardFunction:
     if not path.is_file():
-        hint = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
-        raise RewardError(f"custom_reward_function.path: there is no file {path}.{hint}")
+        raise RewardError(no_file("custom_reward_function.path", path))
     try:
         module = run_file(path)
     except BaseException as error:
@@ -90,10 +89,7 @@ def _load_function(path: Path, name: str) -> RewardFunction:
     function = getattr(module, name, None)
     if not callable(function):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise RewardError(
-            f"custom_reward_function.name: {path} has no function {name!r}.{did_you_mean(name, names)} "
-            f"It has: {', '.join(names) or 'none'}."
-        )
+        raise RewardError(no_function("custom_reward_function.name", path, name, names))
     return function
 
 

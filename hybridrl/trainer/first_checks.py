@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from hybridrl.data.readers import check_files, is_file, read_records
 from hybridrl.data.rows import parse_row
 from hybridrl.data.sampler import PromptSampler
 from hybridrl.errors import HybridRLError, did_you_mean, install_command
+from hybridrl.user_code import no_file, no_function
 
 _HUB_SECONDS = 10
 _MAKES_NAMES = r"import \*|\b(globals|locals|vars|exec|setattr|__getattr__|__dict__|__name__ *[,)\]])"
@@ -54,18 +56,15 @@ def check_names(config: Config) -> None:
 def _check_function(file: Path, name: str) -> None:
     """From its text, since only the scoring processes run the file."""
     if not file.is_file():
-        hint = did_you_mean(file.name, [sibling.name for sibling in file.parent.glob("*.py")])
-        raise ConfigError(f"custom_reward_function.path: there is no file {file}.{hint}")
+        raise ConfigError(no_file("custom_reward_function.path", file))
     try:
-        code = ast.unparse(ast.parse(file.read_bytes()))  # Without its comments.
+        with warnings.catch_warnings(action="ignore"):
+            code = ast.unparse(ast.parse(file.read_bytes()))  # Without its comments.
     except (OSError, SyntaxError, ValueError, RecursionError):  # The import will say where.
         return
     defined = re.findall(r"^(?:async )?def (\w+)", code, re.MULTILINE)
     if defined and not re.search(rf"\b{re.escape(name)}\b|{_MAKES_NAMES}", code):
-        raise ConfigError(
-            f"custom_reward_function.name: {file} has no function {name!r}.{did_you_mean(name, defined)} "
-            f"It has: {', '.join(defined)}."
-        )
+        raise ConfigError(no_function("custom_reward_function.name", file, name, defined))
 
 
 def check_rl_run(config: Config) -> None:

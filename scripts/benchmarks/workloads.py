@@ -26,6 +26,7 @@ WORKLOADS = {
     "ppo": Workload(0, 4, 4, 64, critic=True),
     "multiturn": Workload(0, 2, 8, 24, turns=3),
 }
+TARGETS = {"short": 4, "fewshot": 10, "long": 3}  # Times TRL's rate.
 
 _BASE = Workload(0, 2, 4, 32)
 GROWTH = [

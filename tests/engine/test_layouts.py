@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hybridrl.config.model import FSDPConfig
-from hybridrl.engine import MicroBatching, export, logprobs
+from hybridrl.engine import MicroBatching, cpu_softmax, export, logprobs
 from hybridrl.engine.hf_model import distinct_weights
 from hybridrl.engine.layout import check_fsdp
 from hybridrl.engine.logprobs import LogitMap, VocabShard, token_log_probs
@@ -143,6 +144,37 @@ def test_heads_adapters_and_the_exact_kl_give_a_single_ranks_steps(four, alone, 
     for steps in four(run, fsdp_size=2, ulysses=2):
         for actual, single in zip(steps, expected, strict=True):
             assert_same(actual, single)
+
+
+@pytest.mark.parametrize(
+    ("family", "outputs", "options"),
+    [
+        ("llama", ("log_probs", "kl"), {"lora_rank": 2}),
+        ("qwen3", ("values",), {"head": "values"}),
+        ("qwen3_moe", (), {}),
+    ],
+)
+def test_one_rank_casts_its_weights_as_fsdp_does(alone, tiny, family, outputs, options):
+    def run(with_fsdp):
+        engine = build(tiny(family), compute_dtype="bfloat16", enable_gradient_checkpointing=with_fsdp, **options)
+        assert isinstance(engine.module, FSDPModule) == with_fsdp
+        return [step(engine, BATCH, Loss(*outputs), MicroBatching(rows=3), lr=0.2) for _ in range(2)]
+
+    for actual, expected in zip(alone(run, False), alone(run, True), strict=True):
+        assert_same(actual, expected)
+
+
+def test_a_rank_without_a_compiler_keeps_in_step(four, tiny):
+    path = tiny("llama")
+
+    def run():
+        with patch.object(cpu_softmax, "_library", side_effect=OSError if dist.get_rank() else cpu_softmax._library):
+            engine = build(path)
+        return list(engine.left_out), step(engine, BATCH)
+
+    (none, actual), (left_out, _), *_ = four(run)
+    assert (none, left_out) == ([], ["softmax"])
+    assert_same(actual, oracle(plain(path), BATCH))
 
 
 def test_ulysses_computes_in_bfloat16(four, tiny):

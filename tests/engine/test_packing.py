@@ -63,7 +63,7 @@ def check_attention(sequences, in_c, window=None, group=2, sizes=(8, 6)):
 
 @pytest.mark.parametrize("in_c", [False, True])
 @pytest.mark.parametrize("window", [None, 7, 150])
-def test_attention_over_a_tree_equals_each_sequence_alone(in_c, window):
+def test_attention_over_a_tree_equals_each_sequence_alone(in_c, window, three_threads):
     random = np.random.default_rng(0)
     prompt = random.integers(50, size=230)
     sequences = [np.concatenate([prompt[:cut], random.integers(50, size=120)]) for cut in (230, 230, 100, 0)]

@@ -14,7 +14,7 @@ def processor_for(path, **options):
 
 
 def build(path, ulysses=1, head="tokens", freeze=False, **options):
-    model = TrainedModelConfig(path=path, compute_dtype="float32", **options)
+    model = TrainedModelConfig(path=path, **{"compute_dtype": "float32"} | options)
     layout, optim = FSDPConfig(ulysses_sequence_parallel_size=ulysses), OptimConfig(optimizer="SGD")
     vision = {"processor": processor_for(path), "freeze_vision_tower": freeze}
     return FSDPEngine(model, layout, optim, torch.device("cpu"), head=head, **vision)

@@ -65,6 +65,15 @@ def test_log_probs_and_gradients_are_those_of_transformers(plain, kind):
         assert relative_error(gradient(model.path, batch, micro, **options), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("kind", ["idefics3", "flan_t5"])
+def test_one_rank_computes_in_bfloat16(plain, kind, recompute):
+    model = plain(kind)
+    batch = batch_of(model, rows := rows_of(model))
+    actual = gradient(model.path, batch, compute_dtype="bfloat16", enable_gradient_checkpointing=recompute)
+    assert 1e-4 < relative_error(actual, expected(model, rows, batch)[1]) < 0.2
+
+
 @pytest.mark.parametrize(("kind", "ulysses"), [("idefics3", 1), ("qwen2_5_vl", 1), ("qwen2_5_vl", 2), ("flan_t5", 1)])
 def test_a_rank_without_images_or_rows_keeps_in_step(plain, ray_pool, kind, ulysses):
     model = plain(kind)

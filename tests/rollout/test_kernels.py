@@ -96,7 +96,7 @@ def test_attention_in_bfloat16_tells_keys_apart_when_scores_are_large(kernels):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (37, 259), (5, 3), (1100, 50)])
-def test_products_of_any_shape(kernels, inputs, outputs):
+def test_products_of_any_shape(kernels, inputs, outputs, three_threads):
     weight = torch.randn(outputs, inputs) / inputs**0.5
     for rows in (*range(1, 15), 33, 70, 300):
         x, onto, bias = torch.randn(rows, inputs), torch.randn(rows, outputs), torch.randn(outputs)
@@ -120,7 +120,7 @@ def test_what_lies_between_the_products(kernels, size):
 
 @pytest.mark.skipif(not COMPILES, reason="no compiler")
 @pytest.mark.parametrize("native", [True, False], ids=["as the processor can", "without its bfloat16 products"])
-def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch):
+def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch, three_threads):
     if not native:
         monkeypatch.setenv("CC", "cc -U__AVX512BF16__")
     kernels, plain = CKernels(torch.bfloat16), Kernels()

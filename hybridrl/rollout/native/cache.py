@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hybridrl.engine.device import to_device
 from hybridrl.engine.packing import Stream
-from hybridrl.rollout.native.kernels.plain import DECODE_TILE, PREFILL_TILE, upload
+from hybridrl.rollout.native.kernels.plain import DECODE_TILE, PREFILL_TILE
 
 
 class Room(NamedTuple):
@@ -169,7 +170,7 @@ class KVCache:
             lists.append(sequence.cells)
             size += len(sequence.cells)
         self._listed, self._tiles = np.concatenate(lists), None
-        self.table[:size] = upload(self._listed, self.device)
+        self.table[:size] = to_device(self._listed, self.device)
 
     def advance(self) -> Pass:
         """Make each response a token longer. A group's queries meet their trunk in one tile, which reads it once."""

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from hybridrl.rollout.native.kernels.plain import upload
+from hybridrl.engine.device import to_device
 
 # From each row's token and its `Pass`, as one array of integers, to its logits.
 Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -38,7 +38,7 @@ class Graphs:
 
     def run(self, step: Step, tokens: torch.Tensor, numbers: np.ndarray, rows: int) -> torch.Tensor:
         """`numbers` are already padded to `rows`. The next call overwrites the result."""
-        given = upload(numbers, self.device)
+        given = to_device(numbers, self.device)
         if rows not in self._graphs:
             inputs = tokens.new_zeros(rows), torch.zeros_like(given)  # Rows of padding alone, which change nothing.
             self._graphs[rows] = *inputs, self._capture(lambda: step(*inputs), rows)

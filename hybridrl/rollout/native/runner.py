@@ -10,6 +10,7 @@ import torch
 
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.engine import attention
+from hybridrl.engine.device import to_device
 from hybridrl.engine.packing import Row, pack, pack_rows
 from hybridrl.engine.probe import disagreement, probe_rows
 from hybridrl.engine.seq2seq import is_seq2seq
@@ -20,7 +21,7 @@ from hybridrl.rollout.native.cache import KVCache, Pass, Room
 from hybridrl.rollout.native.decoder import FAMILIES, LANGUAGE_PARTS, FusedDecoder
 from hybridrl.rollout.native.graphs import Graphs, padded_rows
 from hybridrl.rollout.native.kernels import available_kernels
-from hybridrl.rollout.native.kernels.plain import Kernels, Plan, upload
+from hybridrl.rollout.native.kernels.plain import Kernels, Plan
 from hybridrl.rollout.native.seq2seq import Seq2SeqRunner
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class SharedPromptRunner:
         if self.graphs and self.cache.table is not table:
             self.graphs.clear()
         last = np.searchsorted(fresh, [path[-1] for path in stream.paths])
-        tokens, wanted, *plan = (upload(x, self.device) for x in (stream.tokens[fresh], last, *step))
+        tokens, wanted, *plan = (to_device(x, self.device) for x in (stream.tokens[fresh], last, *step))
         positions, shifts = plan[0], [0] * len(sizes)
         if self.vision:
             features, sources, places = self.vision.lay_out(rows, stream.paths, len(stream.tokens))
@@ -105,7 +106,7 @@ class SharedPromptRunner:
         numbers = self._numbers(self.cache.advance(), rows)
         if self.graphs:
             return self.graphs.run(self._step, tokens, numbers, rows)
-        return self._step(tokens, upload(numbers, self.device))
+        return self._step(tokens, to_device(numbers, self.device))
 
     def _numbers(self, step: Pass, rows: int) -> np.ndarray:
         """All that `_step` needs besides the tokens, in one array, so that it takes one copy."""
@@ -204,7 +205,7 @@ def choose_runner(model: Any, vocab_size: int, config: RolloutConfig, vision: Vi
             prompts = [row.tokens[: row.prompt_length] for row in rows[::2]]
             size = sum(len(row.tokens) for row in rows)
             logits = [runner.prefill(prompts, [2, 2], Room([steps] * 2, size, size)).repeat_interleave(2, 0)]
-            responses = upload(np.stack([row.tokens[row.prompt_length :] for row in rows], 1), model.device)
+            responses = to_device(np.stack([row.tokens[row.prompt_length :] for row in rows], 1), model.device)
             logits += [runner.decode(tokens).clone() for tokens in responses[: steps - 1]]
             return torch.stack(logits, 1).float().log_softmax(-1)
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybridrl.rollout.native.kernels.plain import Kernels, upload
+from hybridrl.engine.device import to_device
+from hybridrl.rollout.native.kernels.plain import Kernels
 from hybridrl.rollout.native.sampler import Distribution, sample
 from hybridrl.rollout.native.scheduler import Job
 from hybridrl.rollout.output import ends_with_stop_string
@@ -71,9 +72,9 @@ class Running:
         """
         steps = min(steps, (rows["limit"] - rows["drawn"]).min())
         kinds = [(kind, at) for kind, n in self._kinds.items() if len(at := np.flatnonzero(rows["kind"] == n))]
-        parts = [(how, slice(None) if len(kinds) == 1 else upload(at, device)) for (how, _), at in kinds]
-        draws = upload(uniform(rows["seed"], rows["drawn"] + np.arange(steps)[:, None]), device)
-        tokens = upload(np.tile(rows["last"], (steps + 1, 1)), device)
+        parts = [(how, slice(None) if len(kinds) == 1 else to_device(at, device)) for (how, _), at in kinds]
+        draws = to_device(uniform(rows["seed"], rows["drawn"] + np.arange(steps)[:, None]), device)
+        tokens = to_device(np.tile(rows["last"], (steps + 1, 1)), device)
         log_probs = torch.empty(steps, len(rows), dtype=torch.float32, device=device)
         for step in range(steps):
             logits = forward(tokens[step])

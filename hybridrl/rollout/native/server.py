@@ -14,13 +14,13 @@ import torch
 from hybridrl.config.model import ModelConfig
 from hybridrl.config.rollout import RolloutConfig
 from hybridrl.data.processor import Processor
-from hybridrl.engine.device import release_cached_memory, resolve_dtype
+from hybridrl.engine.device import release_cached_memory, resolve_dtype, to_device
 from hybridrl.engine.hf_model import distinct_weights, empty_model
 from hybridrl.engine.routing import Routers
 from hybridrl.engine.vision import Vision
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, check_requests, weight_checksum
-from hybridrl.rollout.native.kernels.plain import Kernels, upload
+from hybridrl.rollout.native.kernels.plain import Kernels
 from hybridrl.rollout.native.runner import Runner, SharedPromptRunner, choose_runner
 from hybridrl.rollout.native.running import Running
 from hybridrl.rollout.native.scheduler import Group, Job, Scheduler, grouped
@@ -128,7 +128,7 @@ class NativeRollout(Rollout):
             # One request speaks for its group, so it must be one that wants the routing if any does.
             requests = [max((job.request for job in group.jobs), key=lambda r: r.with_routing) for group in groups]
             logits = runner.prefill(contexts, sizes, room, requests)
-            return logits[upload(np.repeat(np.arange(len(groups)), sizes), self.device), : self.vocab_size]
+            return logits[to_device(np.repeat(np.arange(len(groups)), sizes), self.device), : self.vocab_size]
 
         with self._routers.recording() if routed else nullcontext() as choice:
             self._running.draw(rows, 1 if groups or routed else self.burst, forward, self._kernels, self.device)

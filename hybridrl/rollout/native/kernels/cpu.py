@@ -23,8 +23,9 @@ class CKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._c, self._dtype = compiled(Path(__file__).with_suffix(".c"), dtype), dtype
-        amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
-        self._many_rows = 32 if amx else 256  # From here on PyTorch is as fast. It has matrix units, where we do not.
+        # From so many rows on, PyTorch multiplies. Only it uses the matrix units of Intel and ARM.
+        units = torch.cpu.get_capabilities() if dtype == torch.bfloat16 else {}
+        self._many_rows = 0 if units.get("bf16") else 32 if units.get("amx_bf16") else 256
         self._panel = ctypes.c_int64.in_dll(self._c, "panel_width").value
         types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
         for name, signature in _SIGNATURES.items():

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -14,12 +13,6 @@ from hybridrl.engine.attention import LayerSpec, soft_cap
 PREFILL_TILE, DECODE_TILE = 64, 16  # The most rows in a tile.
 _BLOCK, _FEW_ROWS = 32, 64
 _PAIRS, _KEYS = 2**20, 2**16  # The most pairs of a row and a key, and the most keys, in one product.
-
-
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without waiting for the device, as a copy from ordinary memory would."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def by_row(x: torch.Tensor) -> torch.Tensor:
