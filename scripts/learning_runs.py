@@ -32,7 +32,11 @@ CASES = {
         for seed in (1, 2, 3)
     },
     **{
-        f"stale{bound}-{seed}": Case(f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed}", 0.3)
+        # It learns to answer briefly and then to compare, and each reaches the samples `bound` steps late.
+        f"stale{bound}-{seed}": Case(
+            f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed} trainer.total_training_steps={20 + 2 * bound}",
+            0.3,
+        )
         for bound in (1, 4)
         for seed in (1, 2, 3)
     },
