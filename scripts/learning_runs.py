@@ -32,12 +32,15 @@ CASES = {
         for seed in (1, 2, 3)
     },
     **{
-        # It learns to answer briefly and then to compare, and each reaches the samples `bound` steps late.
-        f"stale{bound}-{seed}": Case(
-            f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed} trainer.total_training_steps={20 + 2 * bound}",
-            0.3,
-        )
+        f"stale{bound}-{seed}": Case(f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed}", 0.3)
         for bound in (1, 4)
+        for seed in (1, 2, 3)
+    },
+    **{
+        # It learns to answer briefly and then to compare, and each reaches the samples four steps late.
+        f"stale4-longer-{seed}": Case(
+            f"{MAIN} trainer.max_staleness=4 trainer.seed={seed} trainer.total_training_steps=28", 0.3
+        )
         for seed in (1, 2, 3)
     },
     "negated": Case(
