@@ -23,9 +23,9 @@ def read_sql(source: str) -> Pieces:
     try:
         url = sql.make_url(re.sub(r"^postgres(ql)?:", "postgresql+psycopg:", parts["url"]))
         if url.get_backend_name() == "sqlite":
-            url = url.set(database=str(Path(url.database or "").expanduser()))
-            if not Path(url.database).is_file():  # SQLite would create it.
-                raise DataError(f"{shown}: there is no file {Path(url.database).absolute()}.")
+            url = url.set(database=str(file := Path(url.database or "").expanduser()))
+            if not file.is_file():  # SQLite would create it.
+                raise DataError(f"{shown}: there is no file {file.absolute()}.")
         engine = sql.create_engine(url)
         with engine.connect() as connection:
             table = _table(sql, connection, parts["table"], shown)
