@@ -1,13 +1,13 @@
 """The calls of many episodes, handed to the rollout together."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from hybridrl.rollout import GenerationRequest, GenerationResult
+from hybridrl.stopwatch import Stopwatch
 
 Generate = Callable[[Sequence[GenerationRequest]], Awaitable[list[GenerationResult]]]
 _GATHER_SECONDS = 0.005  # For a group's first requests, which share a prompt only if they arrive together.
@@ -43,9 +43,9 @@ class Batcher:
 
     async def _send_all(self) -> None:
         while self._queue:
-            deadline = time.monotonic() + self._lockstep
+            waited = Stopwatch()
             await asyncio.sleep(_GATHER_SECONDS)
-            while time.monotonic() < deadline and self.playing - {call.owner for call in self._queue}:
+            while waited.read() < self._lockstep and self.playing - {call.owner for call in self._queue}:
                 await asyncio.sleep(_GATHER_SECONDS)
             calls = sorted((call for call in self._queue if not call.answer.done()), key=lambda call: call.request.seed)
             self._queue = []

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import functools
 import math
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,8 +23,7 @@ from hybridrl.config.entries import auxiliary_models
 from hybridrl.data import Task
 from hybridrl.reward.chat_client import Access, ChatClient
 from hybridrl.rollout import SamplingParams
-
-_WATCH_SECONDS = 0.25
+from hybridrl.stopwatch import Stopwatch
 
 
 class Job(NamedTuple):
@@ -139,11 +137,11 @@ class Runners:
             context = Context(self._config, policy, tools, self._auxiliary, endpoint, job.group_seed)
             playing = asyncio.wrap_future(runner.submit(self._play(name, context, task)))
             stack.callback(playing.cancel)
-            deadline = time.monotonic() + self._agent.timeout
-            while not (await asyncio.wait([playing], timeout=_WATCH_SECONDS))[0] and not self._batcher.failure:
+            watch = Stopwatch()
+            while not (await asyncio.wait([playing], timeout=watch.POLL_SECONDS))[0] and not self._batcher.failure:
                 if runner.blocked_for > self._patience or runner.abandoned:
                     raise _Blocked(f"Its async code blocked the event loop for {self._patience:g} s (tool_timeout).")
-                if time.monotonic() > deadline:
+                if watch.read() > self._agent.timeout:
                     raise _Failed(f"It took more than rollout.agent.timeout={self._agent.timeout:g} s.")
             if self._batcher.failure:
                 raise self._batcher.failure

@@ -5,11 +5,12 @@ import functools
 import inspect
 import queue
 import threading
-import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, TypeVar
+
+from hybridrl.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -74,12 +75,12 @@ class Lane:
         self.loop.close()
 
     def _beat(self) -> None:
-        self._beaten = time.monotonic()
+        self._since_beat = Stopwatch()
         self.loop.call_later(0.1, self._beat)
 
     @property
     def blocked_for(self) -> float:
-        return time.monotonic() - self._beaten
+        return self._since_beat.read()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)

@@ -9,7 +9,6 @@ import math
 import os
 import socket
 import threading
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -20,6 +19,7 @@ import cloudpickle
 from hybridrl.reward.loading import ARGUMENTS, ScorerSpec
 from hybridrl.reward.process import AWAITING, FAILED, READY, SCORED, ScoringProcess
 from hybridrl.reward.scores import RewardError, Score, ScoreRequest
+from hybridrl.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from hybridrl.reward.config import RewardConfig
@@ -57,7 +57,7 @@ class _Worker(ScoringProcess):
         self.ready = self.any_async = self.all_async = self.spoiled = self.has_suspect = False
         self.queued: deque[_Ticket] = deque()  # The first of these is running.
         self.awaiting: dict[int, _Ticket] = {}
-        self.heard_at = time.monotonic()
+        self.silence = Stopwatch()
         self.send((spec, timeout))
 
     @property
@@ -208,7 +208,7 @@ class RewardPool:
             shrinking = min(_LARGEST_CHUNK, math.ceil(len(self._pending) / (2 * self._size)))
             size = 1 if self._suspects else share - worker.load if worker.any_async else shrinking
             if not worker.load:
-                worker.heard_at = time.monotonic()
+                worker.silence = Stopwatch()
             if chunk := self._take(self._suspects or self._pending, size):
                 worker.queued.extend(ticket for ticket, _ in chunk)
                 worker.send([(ticket.number, packed) for ticket, packed in chunk])
@@ -225,17 +225,17 @@ class RewardPool:
                 ticket.call.end(RewardError(f"{item.origin} cannot be sent to a scoring process: {error}"))
         return chunk
 
-    def _deadline(self, worker: _Worker) -> float:
+    def _time_left(self, worker: _Worker) -> float:
         if not worker.ready:
-            return worker.heard_at + max(_START_SECONDS, self._timeout)
+            return max(_START_SECONDS, self._timeout) - worker.silence.read()
         # An async call is cancelled by its own process, unless it blocks the event loop.
-        return worker.heard_at + self._timeout + (_GRACE_SECONDS if worker.awaiting else 0.0)
+        return self._timeout + (_GRACE_SECONDS if worker.awaiting else 0.0) - worker.silence.read()
 
     def _listen(self, ear: socket.socket) -> None:
         """Wait for a new call, or for news from the workers that owe some."""
         active = [worker for worker in self._workers if worker.load or not worker.ready]
         # Wake now and then: a dead process's pipe stays open if it had forked, and a caller may have left.
-        patience = min([0.5, *(self._deadline(worker) - time.monotonic() for worker in active)])
+        patience = min([Stopwatch.POLL_SECONDS, *map(self._time_left, active)])
         readable = wait([ear, *(worker.connection for worker in active)], max(patience, 0.0))
         if ear in readable:
             ear.recv(4096)
@@ -247,11 +247,11 @@ class RewardPool:
                     self._lose(worker, hung=False)
                 else:
                     self._receive(worker, *message)
-            elif (worker.has_ended() or time.monotonic() > self._deadline(worker)) and not worker.connection.poll():
+            elif (worker.has_ended() or self._time_left(worker) < 0) and not worker.connection.poll():
                 self._lose(worker, hung=not worker.has_ended())
 
     def _receive(self, worker: _Worker, kind: int, number: int, payload: Any) -> None:
-        worker.heard_at = time.monotonic()
+        worker.silence = Stopwatch()
         if kind == FAILED:
             self._retire(worker)
             raise RewardError(payload)

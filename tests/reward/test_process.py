@@ -100,3 +100,16 @@ def test_a_missing_file(tmp_path):
     config = RewardConfig(custom_reward_function=CustomRewardConfig(path=str(tmp_path / "absent.py")))
     with RewardPool(config, set()) as pool, pytest.raises(RewardError, match=r"path: there is no file .*absent\.py"):
         pool.wait_ready()
+
+
+def test_time_in_which_the_driver_is_suspended_does_not_count(command, tmp_path):
+    source = DRIVER.replace("timeout=999", "timeout=2").replace('subprocess.Popen(["sleep", "999"])', "")
+    waiting = f"while not __import__('os').path.exists('{tmp_path}/go'): __import__('time').sleep(0.01)"
+    (tmp_path / "driver.py").write_text(source.replace('re.match("(a+)+$", "a" * 99 + "b")', waiting))
+    with subprocess.Popen([*command, "hang"], stdout=subprocess.PIPE, text=True) as driver:
+        assert [driver.stdout.readline() for _ in range(2)] == ["started\n", "hanging\n"]
+        for number, seconds in ((signal.SIGSTOP, 2.5), (signal.SIGCONT, 0.1)):
+            driver.send_signal(number)
+            time.sleep(seconds)
+        (tmp_path / "go").touch()
+        assert driver.stdout.read() == "0.0\n"
