@@ -1,6 +1,7 @@
 """Whole training runs on tiny models."""
 
 import json
+import time
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -70,6 +71,16 @@ class Recording(PPOTrainer):
     def compute_advantages(self, batch):
         Recording.instance, Recording.seen = self, super().compute_advantages(batch)
         return Recording.seen
+
+
+class Outrun(PPOTrainer):
+    """Lets its explorer get as far ahead as it may before each update, so that no race decides the staleness."""
+
+    def update_actor(self, batch):
+        source = self.source
+        while source._buffer.notes()["explorer_0"]["batches"] < source._note["horizon"]:
+            time.sleep(0.01)
+        return super().update_actor(batch)
 
 
 def train(folder, model, *settings, trainer=PPOTrainer, reward=REWARD):

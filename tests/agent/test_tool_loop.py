@@ -66,7 +66,7 @@ def test_the_result_is_the_same_on_two_workers_and_repeats_exactly(agents, ray_p
     changes = []
     for more in ([], [], ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"]):
         trainer = on_pool(ray_pool(2), Recording) if more else Recording
-        agents.train(*agents.with_functions(), *more, trainer=trainer)
+        agents.train(*agents.with_functions(), *more, "rollout.agent.lockstep=600", trainer=trainer)
         changes.append(agents.run.change(agents.caller / "model"))
     assert relative_error(changes[1], changes[0]) == 0 and relative_error(changes[2], changes[0]) < 1e-3
 
@@ -88,7 +88,8 @@ def test_the_result_is_the_same_on_two_workers_and_repeats_exactly(agents, ray_p
     ],
 )
 def test_whatever_a_tool_does_the_model_is_told_and_the_run_goes_on(agents, body, told):
-    limits = "tool_timeout=0.5", "max_tool_response_length=30", "max_assistant_turns=2"
+    timeout = 0.5 if "sleep" in body else 600  # A tool that answers never races the clock.
+    limits = f"tool_timeout={timeout}", "max_tool_response_length=30", "max_assistant_turns=2"
     metrics = agents.train(*agents.with_functions(body), *(f"rollout.multi_turn.{limit}" for limit in limits))
     assert all(f"tool\n{told}" in agents.given(row) for row in range(9))
     assert metrics["agent/failed"] == 0 and metrics["agent/tool_errors/mean"] == told.startswith("Error")

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from hybridrl.errors import HybridRLError
 from tests.agent.caller import OPENING
 from tests.agent.test_tool_loop import GAP, GLUE, assert_log_probs_are_the_models
+from tests.runs import Outrun, Recording
 
 OPENAI_AGENT = """
 class Mine(Workflow):
@@ -128,26 +129,22 @@ class Mine(Workflow):
             raise ConnectionError("now and then")
         if task.index == 1:
             raise ValueError("always")
-        if task.index == 2:
-            await __import__("asyncio").sleep(600)
-        return float("nan") if task.index == 3 else 1.0
+        return {2: float("inf"), 3: float("nan")}.get(task.index, 1.0)
 """
 
 
 def test_a_task_that_keeps_failing_is_counted_and_left_out_and_never_scored(agents, caplog):
     rows = [{"prompt": "Say ab"}] * 5
-    settings = (
-        *agents.with_loop(FAILING),
-        "rollout.agent.timeout=1.5",
-        "rollout.agent.max_retries=1",
-        "rollout.agent.lockstep=0",
-    )
+    settings = *agents.with_loop(FAILING), "rollout.agent.max_retries=1", "rollout.agent.lockstep=0"
     metrics = agents.train(*settings, rows=rows)
     assert agents.batch["index"].tolist() == [0] * 3 + [4] * 3
     assert (metrics["agent/failed"], metrics["critic/score/min"], metrics["agent/retries/mean"]) == (9, 1, 2 / 6)
     assert "9 of 15 episodes failed on each of 2 tries" in caplog.text and "ValueError: always" in caplog.text
     with pytest.raises(HybridRLError, match=r"(?s)9 of 9 episodes failed.*never called the policy"):
         agents.train(*agents.with_loop("class Mine(Workflow):\n    def run(self, task): pass"))
+    hanging = "class Mine(Workflow):\n    async def run(self, task): await __import__('asyncio').sleep(600)"
+    with pytest.raises(HybridRLError, match=r"(?s)9 of 9 episodes failed.*more than rollout\.agent\.timeout=0\.1 s"):
+        agents.train(*agents.with_loop(hanging), "rollout.agent.timeout=0.1")
     with pytest.raises(HybridRLError, match=r"rows\.jsonl.*agent_name.*No agent loop is named 'tool_agnet'. Did you"):
         agents.train(rows=[{"prompt": "Say", "agent_name": "tool_agnet"}])
 
@@ -259,5 +256,5 @@ def test_a_straggling_episode_is_aborted_and_not_counted_as_failed(agents):
 
 def test_agents_train_asynchronously(agents):
     settings = *agents.with_loop(SLOW_ON_ONE.replace("WAIT", "0.3")), "trainer.max_staleness=2"
-    agents.train(*settings, "trainer.total_training_steps=3")
+    agents.train(*settings, "trainer.total_training_steps=3", trainer=type("Trainer", (Recording, Outrun), {}))
     assert agents.run.series("staleness/max") == [0, 1, 2] and agents.run.series("agent/turns/mean") == [1, 1, 1]

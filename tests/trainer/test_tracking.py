@@ -169,8 +169,14 @@ def test_a_tracker_whose_driver_is_gone_ends_its_run_as_failed(tmp_path, tracker
     ("call", "fault"), [("init", "1 / 0"), ("log", "1 / 0"), ("log", "os._exit(3)"), ("log", "time.sleep(600)")]
 )
 def test_a_fault_that_passes_loses_nothing(tmp_path, tracker, caplog, call, fault):
-    (tracker.folder / call).write_text(f"fault.unlink(); {fault}")
-    way = channel.Channel("wandb", RunInfo("a", "p", "n", str(tmp_path), {}, {}), {}, 2 if "sleep" in fault else 60, -1)
+    (file := tracker.folder / call).write_text(f"fault.unlink(); {fault}")
+
+    class Impatient(channel.Channel):
+        def _call(self, made):
+            self._timeout = 1 if "sleep" in fault and made[0] == call and file.exists() else 600
+            return super()._call(made)
+
+    way = Impatient("wandb", RunInfo("a", "p", "n", str(tmp_path), {}, {}), {}, 600, -1)
     for step in (1, 2, 3):
         way.send("log", step, {"x": step / 2})
     while way.has < 3:

@@ -11,7 +11,7 @@ from hybridrl.config import ConfigError, load_config
 from hybridrl.data import PromptSampler
 from hybridrl.single_controller import Worker, WorkerError, WorkerGroup, register
 from tests.oracle import relative_error
-from tests.runs import overrides, train
+from tests.runs import Outrun, overrides, train
 from tests.trainer.asynchronous.programs import Noting
 from tests.trainer.checkpoints.stops import steps, stop
 
@@ -32,7 +32,8 @@ def test_without_staleness_a_buffer_changes_nothing(tmp_path, tiny):
 
 def test_tokens_name_the_weights_that_drew_them_and_are_weighted_for_their_age(tmp_path, tiny):
     settings = "trainer.max_staleness=2", "trainer.sync_interval=2", "trainer.save_freq=1", "actor.optim.lr=0.5"
-    run = train(tmp_path, tiny(), steps(5), *settings, "actor.skip_old_log_prob=false", trainer=Noting)
+    trainer = type("Trainer", (Noting, Outrun), {})
+    run = train(tmp_path, tiny(), steps(5), *settings, "actor.skip_old_log_prob=false", trainer=trainer)
     folders = [tiny(), *(run.path / f"global_step_{n}/actor/huggingface" for n in range(1, 5))]
     models = [AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
     assert max(run.series("staleness/max")) == 2 and max(run.series("buffer/depth")) > 0
