@@ -40,6 +40,10 @@ class ModelConfig(Section):
         True, "Give Llama, Mistral, Qwen2 and Qwen3 leaner norms and rotary embeddings in the FSDP2 engine."
     )
 
+    def may_recompute(self, on_accelerator: bool) -> bool:
+        wanted = self.enable_gradient_checkpointing
+        return on_accelerator if wanted is None else wanted
+
     @property
     def attention(self) -> str | None:
         asked = [self.attn_implementation, *map(self.override_config.get, ATTENTION_OVERRIDES)]

@@ -83,8 +83,9 @@ class FSDPEngine(Engine):
         if optim is None:
             self.module.requires_grad_(False)
         # With one rank there is nothing to gather, and FSDP is needed at most to cast a layer whenever it runs.
-        casts_by_layer = free_memory(device) is not None or model.enable_gradient_checkpointing
-        if world > 1 or (self.master_dtype != self.dtype and casts_by_layer):
+        on_accelerator = free_memory(device) is not None
+        recomputes = optim is not None and model.may_recompute(on_accelerator)
+        if world > 1 or (self.master_dtype != self.dtype and (recomputes or on_accelerator)):
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
         elif self.master_dtype != self.dtype:
             compute_in(self.dtype, self.module)
@@ -104,9 +105,9 @@ class FSDPEngine(Engine):
             logger.warning("%s %s %s.", model.path, _WITHOUT[key], reason)
         self.optimizer = build_optimizer(self._trainable(), optim) if optim else None
         self.recomputation: Recomputation | None = None
-        if optim and model.enable_gradient_checkpointing:
+        if recomputes and model.enable_gradient_checkpointing:
             recompute_layers(self.model)
-        elif optim and model.enable_gradient_checkpointing is None and free_memory(device) is not None:
+        elif recomputes:
             self._recompute_as_needed()
 
     def _recompute_as_needed(self) -> None:

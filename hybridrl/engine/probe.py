@@ -37,16 +37,15 @@ def choose_route(
             reset()
 
     def attempt(switch_on: Callable[[], object], switch_off: Callable[[], object]) -> str | None:
-        def switched() -> torch.Tensor:
-            try:
-                switch_on()
-            except Exception:  # As on a node without a compiler. The others make this pass, and wait for us in it.
-                switch_off()
-                run()
-                raise
-            return run()
-
-        if reason := disagreement(switched, plain, dtype):
+        try:
+            switch_on()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # As on a node without a compiler.
+            switch_off()
+            run()  # The others make this pass, and wait for us in it.
+            return _failure(error)
+        if reason := disagreement(run, plain, dtype):
             switch_off()
         return reason
 
@@ -124,5 +123,9 @@ def disagreement(run: Callable[[], torch.Tensor], plain: torch.Tensor, dtype: to
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Whatever a model does with inputs that it was not written for.
-        return f"it fails ({type(error).__name__}: {error})"
+        return _failure(error)
     return None if gap <= (1e-3 if dtype == torch.float32 else 0.15) else f"its outputs differ by {gap:.2g}"
+
+
+def _failure(error: Exception) -> str:
+    return f"it fails ({type(error).__name__}: {error})"

@@ -117,8 +117,7 @@ class Role:
         overrides = self.megatron.override_transformer_config
         if self.on_megatron and "recompute_granularity" in overrides:
             return overrides["recompute_granularity"] == "full"
-        wanted = self.model.enable_gradient_checkpointing
-        return self.device != "cpu" if wanted is None else wanted
+        return self.model.may_recompute(self.device != "cpu")
 
 
 def columns_of(config: Config) -> set[str]:

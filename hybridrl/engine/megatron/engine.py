@@ -61,8 +61,7 @@ class MegatronEngine(Engine):
         self.layout = layout = Layout(megatron, device)
         self.data_rank = layout.data_rank
         self.reports = layout.is_last_stage and layout.tp.rank() == layout.cp.rank() == 0
-        wanted = model.enable_gradient_checkpointing
-        recompute = optim is not None and (device.type != "cpu" if wanted is None else wanted)
+        recompute = optim is not None and model.may_recompute(device.type != "cpu")
         rope_scale = self.skeleton.model.rotary_emb.attention_scaling
         config = transformer_config(hf, rope_scale, megatron, layout, self.dtype, recompute)
         self.share_prefixes = model.share_prefixes and model.use_remove_padding and config.transformer_impl == "local"
