@@ -109,11 +109,12 @@ def test_a_mistake_is_named_in_one_line(override, message):
     assert "\n" not in str(caught.value)
 
 
-@settings(max_examples=4)
+@settings(max_examples=10)
 @given(st.lists(st.text(st.sampled_from("a1e${}\\:'\" \né#"), min_size=1, max_size=8), min_size=20, max_size=20))
 def test_the_saved_config_loads_back_whatever_its_text(tmp_path_factory, texts):
     config = load_config(REAL)
-    config.actor_rollout_ref.model.custom_chat_template = texts[0]
+    data, model = config.data, config.actor_rollout_ref.model
+    model.custom_chat_template, data.system_prompt, data.reply_prefix, data.prompt_key = texts[:4]
     config.algorithm.adv_estimator_args = {}
     config.data.apply_chat_template_kwargs = {"nested": {"x": texts}}
     folder = tmp_path_factory.mktemp("config")

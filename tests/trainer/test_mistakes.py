@@ -56,6 +56,7 @@ AT_ONCE = {
     "report absent": "absent",
 }
 LATER = {
+    "custom_reward_function.name=solution_str": "no function 'solution_str'",  # The file has that word.
     "custom_reward_function.path=null": r"flat|letters",
     "data.max_prompt_length=8": r"data\.max_prompt_length",
     "trainer.default_local_dir=reward.py/run": r"trainer\.default_local_dir: cannot write",
