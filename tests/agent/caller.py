@@ -11,6 +11,7 @@ from tests.runs import Recording, Run, overrides
 from tests.tiny import tiny_model, tiny_tokenizer
 
 CALLS = """{% for c in m.tool_calls or [] %}<tool_call>{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}</tool_call>{% endfor %}"""  # noqa: E501
+# A tool shows as its first letter, and the model has met only `d`. What it does after another depends on rounding.
 TOOLS = "{% for t in tools or [] %}{{ t.function.name[0] }}{% endfor %}"
 TEMPLATES = {
     "chatml": TOOLS

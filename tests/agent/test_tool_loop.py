@@ -83,7 +83,7 @@ def test_the_result_is_the_same_on_two_workers_and_repeats_exactly(agents, ray_p
             "a" + "x" * 14 + "...(truncated)..." + "x" * 14 + "b",
         ),
         ("def double(y: int):\n    return y", "Error: y: Field"),
-        ("def treble(x: int):\n    return x", "Error: There is"),
+        ("def divide(x: int):\n    return x", "Error: There is"),
         ("def double(x: int):\n    return '<|im_end|>'", "<\u200b|im_end|>"),
     ],
 )
