@@ -37,7 +37,7 @@ class ModelConfig(Section):
     )
     use_liger: bool = option(False, "Use Liger's kernels for norms and gated MLPs in the FSDP2 engine.")
     use_tuned_layers: bool = option(
-        True, "Give Llama, Mistral, Qwen2 and Qwen3 leaner norms and rotary embeddings in the FSDP2 engine."
+        True, "Give Llama, Mistral, Qwen2 and Qwen3 leaner norms, gates and rotary embeddings in the FSDP2 engine."
     )
 
     def may_recompute(self, on_accelerator: bool) -> bool:

@@ -14,10 +14,21 @@ import torch
 _HEADER = Path(__file__).with_name("vectors.h")
 _FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"
 DTYPES = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
+_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 
 
-def compiled(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
-    """It may include `vectors.h`. Built by GCC, it runs on PyTorch's own threads. Raises OSError without a compiler."""
+def compiled(source: Path, dtype: torch.dtype, **signatures: str) -> ctypes.CDLL:
+    """It may include `vectors.h`. Built by GCC, it runs on PyTorch's own threads. Raises OSError without a compiler.
+
+    A function's signature has a letter for each argument: a pointer, an integer or a double.
+    """
+    built = _load(source, dtype)
+    for name, letters in signatures.items():
+        getattr(built, name).argtypes = [_ARGUMENTS[letter] for letter in letters]
+    return built
+
+
+def _load(source: Path, dtype: torch.dtype) -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *DTYPES[dtype]]
     # Machines that share a home folder may have different processors.
     identity = repr((command, source.read_bytes(), _HEADER.read_bytes(), sorted(torch.cpu.get_capabilities().items())))

@@ -28,12 +28,10 @@ class _Layer(ctypes.Structure):
 @cache
 def library(dtype: torch.dtype) -> ctypes.CDLL | None:
     try:
-        built = compiled(Path(__file__).with_suffix(".c"), dtype)
+        return compiled(Path(__file__).with_suffix(".c"), dtype, forward="p", backward="pppppi")
     except OSError as error:
         logger.warning("Attention is slower without its own kernel: %s", error)
         return None
-    built.backward.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int64]
-    return built
 
 
 def serves(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:

@@ -12,10 +12,7 @@ from hybridrl.engine.logprobs import InPlaceSoftmax
 
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL:
-    built = compiled(Path(__file__).with_suffix(".c"), dtype)
-    for kernel in (built.summarise, built.differentiate):
-        kernel.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, ctypes.c_double]
-    return built
+    return compiled(Path(__file__).with_suffix(".c"), dtype, summarise="ppiid", differentiate="ppiid")
 
 
 class CSoftmax(InPlaceSoftmax):

@@ -43,7 +43,7 @@ _WITHOUT = {
     "softmax": "takes PyTorch's softmax, because with our kernel",
     "use_remove_padding": "runs padded and without shared prefixes, because",
     "attn_implementation": "runs without FlashAttention, because",
-    "use_tuned_layers": "runs its own norms and rotary embeddings, because with the tuned ones",
+    "use_tuned_layers": "runs its own norms, gates and rotary embeddings, because with the tuned ones",
     "use_liger": "runs without Liger, because",
 }
 

@@ -1,4 +1,4 @@
-"""Norms and rotary embeddings of Llama, Mistral, Qwen2 and Qwen3 in fewer passes over memory, forward and backward."""
+"""Norms, rotary embeddings and gates of Llama, Mistral, Qwen2 and Qwen3 in fewer passes over memory."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hybridrl.engine import cpu_layers
 from hybridrl.engine.attention import Attend, LayerSpec, layer_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -16,12 +17,14 @@ def is_tunable(config: Any) -> bool:
     return config.get_text_config().model_type in FAMILIES
 
 
-def tune_layers(model: Any) -> Callable[[], None]:
+def tune_layers(model: Any, device: torch.device, dtype: torch.dtype) -> Callable[[], None]:
     """For a model that runs as one stream. Its linear layers stay as they are. Returns the function that undoes it."""
+    if device.type == "cpu":
+        cpu_layers.library(dtype)  # Without a compiler it fails here, and not amid the collectives of a pass.
     files = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
     changed = []
     for module in model.modules():
-        for suffix, forward in (("RMSNorm", _norm), ("Attention", _attention)):
+        for suffix, forward in (("RMSNorm", _norm), ("Attention", _attention), ("MLP", _mlp)):
             if type(module).__module__ in files and type(module).__name__.endswith(suffix):
                 module.forward = MethodType(forward, module)
                 changed.append(module)
@@ -34,29 +37,15 @@ def tune_layers(model: Any) -> Callable[[], None]:
 
 
 def _norm(self: Any, x: torch.Tensor) -> torch.Tensor:
-    if x.is_cuda:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
-    return _Norm.apply(x, self.weight, self.variance_epsilon)
+    if cpu_layers.serves(x, self.weight):
+        return cpu_layers.Norm.apply(x, self.weight, self.variance_epsilon)
+    return F.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
 
 
-class _Norm(torch.autograd.Function):
-    """What PyTorch has a fused kernel for on GPUs only. Like that one, it keeps its input and no more."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scales = lengths.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scales)
-        return (x * scales).mul_(weight).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        x, weight, scales = ctx.saved_tensors
-        product = gradient.float() * x
-        d_weight = scales.flatten() @ product.flatten(0, -2) if ctx.needs_input_grad[1] else None
-        along = (product @ weight.float()).unsqueeze(-1) * scales.square() / -x.shape[-1]
-        d_x = torch.mul(gradient, weight.float(), out=product).addcmul_(x, along).mul_(scales)
-        return d_x, d_weight, None
+def _mlp(self: Any, x: torch.Tensor) -> torch.Tensor:
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    fused = self.config.hidden_act == "silu" and cpu_layers.serves(gate, up)
+    return self.down_proj(cpu_layers.Gate.apply(gate, up) if fused else self.act_fn(gate) * up)
 
 
 def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, attend: Attend, **_: Any) -> Any:
@@ -82,6 +71,8 @@ class _Rotate(torch.autograd.Function):
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
+    if cpu_layers.serves(x, cos):
+        return cpu_layers.rotate(x.contiguous(), x.new_empty(x.shape), cos.contiguous(), sin.contiguous(), direction)
     result, half = x * cos, x.shape[-1] // 2
     result[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
     result[..., half:].addcmul_(x[..., :half], sin[..., :half], value=direction)

@@ -83,7 +83,7 @@ def choose_route(
             lambda: module.set_attention(module.packed, flash), lambda: module.set_attention(module.packed)
         )
     if config.use_tuned_layers and module.packed and layers.is_tunable(module.model.config):
-        reasons["use_tuned_layers"] = attempt_patch(layers.tune_layers)
+        reasons["use_tuned_layers"] = attempt_patch(lambda model: layers.tune_layers(model, device, dtype))
     if config.use_liger:
         reasons["use_liger"] = kernels.obstacle(kernels.LIGER, device, dtype) or attempt_patch(kernels.apply_liger)
     if not module.routers.obstacle:

@@ -42,6 +42,8 @@ class Activations:
         norms += self._tokens / role.tensor * layer.head_norms * self._norm()
         # The gate, its activation, the other branch and their product; or the first two of those.
         mlp = (4 if role.architecture.gated else 2) * self._inner(layer.mlp)
+        if role.has_tuned_layers and role.device == "cpu":  # Our kernel computes the activation again.
+            mlp -= self._inner(layer.mlp)
         if role.on_megatron:  # It copies the other branch, and makes cosines and sines anew for queries and keys.
             mlp += self._inner(layer.mlp) + 4 * self._tokens * role.architecture.key_size * role.width
         return norms + self._attention() + mlp + self._experts(layer)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from hybridrl import DataProto
 from hybridrl.config.model import FSDPConfig, ModelConfig, OptimConfig
-from hybridrl.engine import MicroBatching, fsdp, logprobs
+from hybridrl.engine import MicroBatching, cpu_layers, fsdp, logprobs
 from hybridrl.engine.fsdp import FSDPEngine
 from hybridrl.single_controller import Dispatch, Worker, WorkerGroup, register
 from tests.oracle import plain_outputs, random_batch, relative_error
@@ -94,8 +94,10 @@ def test_each_switch_keeps_the_gradient(inline_pool, tiny, options):
     assert relative_error(actual, expected("gemma2", batch)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_tuned_layers_keep_the_gradient(inline_pool, tiny, tuned):
+@pytest.mark.parametrize(("tuned", "in_c"), [(True, True), (True, False), (False, False)])
+def test_tuned_layers_keep_the_gradient(inline_pool, tiny, monkeypatch, tuned, in_c):
+    if not in_c:  # As on an accelerator.
+        monkeypatch.setattr(cpu_layers, "serves", lambda *_: False)
     batch, group = random_batch(width=60), WorkerGroup(inline_pool, Bare, tiny("qwen3"), use_tuned_layers=tuned)
     assert group.run(lambda e: "forward" in vars(e.model.model.layers[0].self_attn.q_norm)) == [tuned]
     assert relative_error(group.gradient(batch)[0][0], expected("qwen3", batch)[0]) < 1e-4

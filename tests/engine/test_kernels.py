@@ -88,7 +88,7 @@ def test_liger_stays_only_if_it_is_right_and_only_in_its_model(alone, tiny, inst
     install("liger_kernel.transformers.monkey_patch", _apply_liger_kernel_to_instance=patch)
     engine = alone(build, tiny("llama"), use_liger=True)
     assert modeling_llama.LlamaMLP is mlp
-    assert ("forward" in vars(engine.model.model.layers[0].mlp)) == (note is None)
+    assert (engine.model.model.layers[0].mlp.forward.__module__ == __name__) == (note is None)
     assert note in caplog.text if note else "Liger" not in caplog.text
     assert relative_error(step(engine, BATCH)[0], step(alone(build, tiny("llama")), BATCH)[0]) < 1e-4
 

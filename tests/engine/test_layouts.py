@@ -1,6 +1,7 @@
 """Hybrid sharding and Ulysses on four ranks, against a plain forward and backward pass or a single rank."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hybridrl.config.model import FSDPConfig
-from hybridrl.engine import MicroBatching, cpu_softmax, export, logprobs
+from hybridrl.engine import MicroBatching, cpu_layers, cpu_softmax, export, logprobs
 from hybridrl.engine.hf_model import distinct_weights
 from hybridrl.engine.layout import check_fsdp
 from hybridrl.engine.logprobs import LogitMap, VocabShard, token_log_probs
@@ -168,12 +169,14 @@ def test_a_rank_without_a_compiler_keeps_in_step(four, tiny):
     path = tiny("llama")
 
     def run():
-        with patch.object(cpu_softmax, "_library", side_effect=OSError if dist.get_rank() else cpu_softmax._library):
+        with ExitStack() as stack:
+            for module, name in ((cpu_softmax, "_library"), (cpu_layers, "library")) if dist.get_rank() else ():
+                stack.enter_context(patch.object(module, name, side_effect=OSError))
             engine = build(path)
         return list(engine.left_out), step(engine, BATCH)
 
     (none, actual), (left_out, _), *_ = four(run)
-    assert (none, left_out) == ([], ["softmax"])
+    assert (none, left_out) == ([], ["softmax", "use_tuned_layers"])
     assert_same(actual, oracle(plain(path), BATCH))
 
 

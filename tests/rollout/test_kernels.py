@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hybridrl.engine import cpu_layers
 from hybridrl.engine.attention import LayerSpec, soft_cap
 from hybridrl.engine.packing import pack
 from hybridrl.rollout.native.cache import KVCache, Room
@@ -123,7 +124,9 @@ def test_what_lies_between_the_products(kernels, size):
 def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch, three_threads):
     if not native:
         monkeypatch.setenv("CC", "cc -U__AVX512BF16__")
+        monkeypatch.setattr(cpu_layers, "library", cpu_layers.library.__wrapped__)
     kernels, plain = CKernels(torch.bfloat16), Kernels()
+    kernels._many_rows = 128
     torch.manual_seed(0)
 
     def same(operation, *tensors):
@@ -131,7 +134,7 @@ def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch,
         expected = operation(plain, *(x.float() for x in tensors))
         torch.testing.assert_close(operation(kernels, *tensors).float(), expected, rtol=2**-8, atol=1e-4)
 
-    for rows, inputs, outputs in [(1, 64, 96), (13, 38, 259), (31, 2, 3)]:
+    for rows, inputs, outputs in [(13, 38, 259), (31, 2, 3), *((n, 96, 75) for n in (1, 2, 7, 32, 33, 49, 127))]:
         tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
         same(lambda k, x, w, b, onto: k.linear(x, Projection(w, b), onto), *tensors, torch.randn(rows, outputs))
     x, angles = torch.randn(5, 4, 38), torch.randn(5, 19)

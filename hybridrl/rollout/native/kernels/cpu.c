@@ -1,103 +1,12 @@
-// The operations of plain.py for CPUs, with the vector extensions of GCC and Clang.
+// The attention of plain.py for CPUs.
 // Each output is one sum in a fixed order, whatever the number of threads or the other rows.
 
 #include "vectors.h"
 
-#define BLOCK 48           // The rows that stay in the cache while the panels pass.
 #define WIDE 3             // The most vectors of queries that meet a key together.
 #define KEYS 64            // The keys between two rescalings of a softmax.
 
 typedef struct { i64 first, rows, listed, start, keys; } Tile;
-
-const i64 panel_width = PANEL;
-
-// From (outputs, inputs) to (panels, inputs, PANEL), so that a product reads the weights in one stream.
-// Here and in the products, `inputs` counts words.
-void pack(const word *weight, word *packed, i64 inputs, i64 outputs) {
-    #pragma omp parallel for schedule(static)
-    for (i64 n = 0; n < outputs; n += PANEL)
-        for (i64 k = 0; k < inputs; k++)
-            EACH(j, PANEL)
-                packed[n * inputs + k * PANEL + j] = weight[MIN(n + j, outputs - 1) * inputs + k];
-}
-
-INLINE void add_products(const int rows, vec (*sums)[2], const word *x, i64 stride, const word *weights) {
-    vec both[2] = {*(unaligned *)weights, *(unaligned *)(weights + LANES)};
-    EACH(r, rows) EACH(half, 2) sums[r][half] = add_product(sums[r][half], both[half], x[r * stride]);
-}
-
-// One tile by one panel. Meanwhile it fetches a share of the next panel, so that memory and arithmetic overlap, and
-// from four places at once, since one stream leaves a third of the bandwidth unused.
-INLINE void multiply(const int rows, const word *x, const word *panel, i64 inputs, vec (*out)[2], const word *ahead,
-                     i64 pace) {
-    vec sums[TILE][2] = {0};
-    i64 k = 0;
-    for (; k + 4 <= inputs; k += 4, ahead += pace)
-        EACH(i, 4) {
-            EACH(line, PANEL / 16) __builtin_prefetch(ahead + i * (inputs * PANEL / 4) + 16 * line, 0, 2);
-            add_products(rows, sums, x + k + i, inputs, panel + (k + i) * PANEL);
-        }
-    for (; k < inputs; k++) add_products(rows, sums, x + k, inputs, panel + k * PANEL);
-    EACH(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
-}
-
-void linear(const word *x, const word *packed, const real *bias, real *y, i64 add, i64 rows, i64 inputs, i64 outputs) {
-    #pragma omp parallel
-    for (i64 top = 0; top < rows; top += BLOCK) {
-        i64 height = MIN(BLOCK, rows - top), tiles = (height + TILE - 1) / TILE, pace = (PANEL + tiles - 1) / tiles;
-        #pragma omp for schedule(static) nowait
-        for (i64 n = 0; n < outputs; n += PANEL)
-            for (i64 t = 0; t < tiles; t++) {
-                i64 first = top + height * t / tiles, count = top + height * (t + 1) / tiles - first;
-                const word *panel = packed + n * inputs, *ahead = panel + PANEL * inputs + t * pace * inputs / 4;
-                vec sums[TILE][2];
-                #define CASE(n) case n: multiply(n, x + first * inputs, panel, inputs, sums, ahead, pace); break;
-                switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
-                for (i64 r = 0; r < count; r++)
-                    EACH(half, 2) {
-                        i64 at = n + half * LANES, left = outputs - at;
-                        real *to = y + (first + r) * outputs + at;
-                        if (bias) sums[r][half] += load(bias + at, left);
-                        if (add) sums[r][half] += load(to, left);
-                        store(to, left, sums[r][half]);
-                    }
-            }
-    }
-}
-
-void norm(const real *x, const real *weight, real *y, i64 rows, i64 size, double eps) {
-    #pragma omp parallel for if (rows > BLOCK)
-    for (i64 r = 0; r < rows; r++) {
-        const real *row = x + r * size;
-        vec squares = {0};
-        for (i64 i = 0; i < size; i += LANES) squares += load(row + i, size - i) * load(row + i, size - i);
-        float scale = 1 / sqrt(total(squares) / size + eps);
-        for (i64 i = 0; i < size; i += LANES)
-            store(y + r * size + i, size - i, load(row + i, size - i) * scale * load(weight + i, size - i));
-    }
-}
-
-void rotate(real *x, i64 stride, const real *cos, const real *sin, i64 rows, i64 heads, i64 half) {
-    #pragma omp parallel for if (rows > BLOCK)
-    for (i64 r = 0; r < rows; r++)
-        for (i64 h = 0; h < heads; h++)
-            for (i64 i = 0; i < half; i += LANES) {
-                i64 left = half - i, angle = (2 * r + 1) * half + i;
-                real *at = x + r * stride + 2 * h * half + i;
-                vec a = load(at, left), b = load(at + half, left);
-                vec c = load(cos + angle, left), s = load(sin + angle, left);
-                store(at, left, a * c - b * s), store(at + half, left, b * c + a * s);
-            }
-}
-
-void gate(const real *x, real *y, i64 rows, i64 size) {
-    #pragma omp parallel for
-    for (i64 r = 0; r < rows; r++)
-        for (i64 i = 0; i < size; i += LANES) {
-            vec g = load(x + 2 * r * size + i, size - i), up = load(x + (2 * r + 1) * size + i, size - i);
-            store(y + r * size + i, size - i, g / (1 + exponential(-g)) * up);
-        }
-}
 
 // Put rows of (heads, size) into their cells of a cache of (heads, capacity, size).
 void remember(const real *x, i64 stride, real *cache, const i64 *cells, i64 rows, i64 heads, i64 capacity, i64 size) {

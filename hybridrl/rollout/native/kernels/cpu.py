@@ -1,19 +1,16 @@
-"""The operations in C. `cpu.c` is compiled for this processor on first use, and the result is cached."""
+"""The operations in C. They are compiled for this processor on first use, and the result is cached."""
 
 import ctypes
 from pathlib import Path
 
 import torch
 
+from hybridrl.engine import cpu_layers
 from hybridrl.engine.attention import LayerSpec
 from hybridrl.engine.compiled import compiled
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
 
-# Each argument is a pointer, an integer or a double.
-_SIGNATURES = dict(
-    pack="ppii", linear="ppppiiii", norm="pppiid", rotate="pippiii", gate="ppii", remember="pippiiii",
-    attend="pipppppppiiiiiiiidd",
-)  # fmt: skip
+_HERE = Path(__file__).parent
 
 
 class CKernels(Kernels):
@@ -22,14 +19,17 @@ class CKernels(Kernels):
     name = "C"
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._c, self._dtype = compiled(Path(__file__).with_suffix(".c"), dtype), dtype
-        # From so many rows on, PyTorch multiplies. Only it uses the matrix units of Intel and ARM.
+        self._dtype = dtype
+        self._c = compiled(_HERE / "cpu.c", dtype, remember="pippiiii", attend="pipppppppiiiiiiiidd")
+        self._products = products = compiled(_HERE / "cpu_products.c", dtype, pack="ppii", linear="ppppiiii")
+        cpu_layers.library(dtype)
+        self._has_units = hasattr(products, "ask_for_units") and bool(products.ask_for_units())
+        if self._has_units:
+            products.linear_on_units.argtypes = products.linear.argtypes
+        # From so many rows on, PyTorch multiplies. It can use ARM's matrix units, and Intel's without a recent GCC.
         units = torch.cpu.get_capabilities() if dtype == torch.bfloat16 else {}
-        self._many_rows = 0 if units.get("bf16") else 32 if units.get("amx_bf16") else 256
-        self._panel = ctypes.c_int64.in_dll(self._c, "panel_width").value
-        types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-        for name, signature in _SIGNATURES.items():
-            getattr(self._c, name).argtypes = [types[letter] for letter in signature]
+        self._many_rows = 128 if self._has_units else 0 if units.get("bf16") else 32 if units.get("amx_bf16") else 256
+        self._panel = ctypes.c_int64.in_dll(products, "panel_width").value
 
     def release_threads(self) -> None:
         # Once its threads outnumber the cores, GNU OpenMP lets them sleep between any two kernels.
@@ -39,31 +39,27 @@ class CKernels(Kernels):
     def linear(self, x: torch.Tensor, layer: Projection, onto: torch.Tensor | None = None) -> torch.Tensor:
         rows, (outputs, inputs) = x.shape[0], layer.weight.shape
         words, odd = divmod(inputs * x.itemsize, 4)
-        if rows >= self._many_rows or odd:
+        if not 0 < rows < self._many_rows or odd:
             return super().linear(x, layer, onto)
         if layer.packed is None:
             layer.packed = x.new_empty(-(-outputs // self._panel), inputs, self._panel)
-            self._c.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), words, outputs)
+            self._products.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), words, outputs)
         x, y = x.contiguous(), x.new_empty(rows, outputs) if onto is None else onto
         bias = None if layer.bias is None else layer.bias.data_ptr()
-        self._c.linear(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, words, outputs)
+        on_units = self._has_units and words % (self._panel // 2) == 0
+        product = self._products.linear_on_units if on_units else self._products.linear
+        product(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, words, outputs)
         return y
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        x, size = x.contiguous(), x.shape[-1]
-        y = torch.empty_like(x)
-        self._c.norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, size, eps)
-        return y
+        return cpu_layers.norm(x, weight, eps)
 
     def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        x, (rows, heads, size) = by_row(x), x.shape
-        self._c.rotate(x.data_ptr(), x.stride(0), cos.data_ptr(), sin.data_ptr(), rows, heads, size // 2)
-        return x
+        x = by_row(x)
+        return cpu_layers.rotate(x, x, cos, sin, 1)
 
     def gate(self, x: torch.Tensor) -> torch.Tensor:
-        y = x.new_empty(x.shape[0], x.shape[1] // 2)
-        self._c.gate(x.data_ptr(), y.data_ptr(), *y.shape)
-        return y
+        return cpu_layers.gate(*x.chunk(2, -1))
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: list[torch.Tensor], plan: Plan, spec: LayerSpec
