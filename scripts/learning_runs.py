@@ -37,10 +37,11 @@ CASES = {
         for seed in (1, 2, 3)
     },
     **{
-        # It learns to answer briefly and then to compare, and each reaches the samples four steps late.
-        f"stale4-longer-{seed}": Case(
-            f"{MAIN} trainer.max_staleness=4 trainer.seed={seed} trainer.total_training_steps=28", 0.3
+        # It learns to answer briefly and then to compare, and each reaches stale samples some steps late.
+        f"stale{bound}-longer-{seed}": Case(
+            f"{MAIN} trainer.max_staleness={bound} trainer.seed={seed} trainer.total_training_steps=28", 0.3
         )
+        for bound in (0, 1, 4)
         for seed in (1, 2, 3)
     },
     "negated": Case(
