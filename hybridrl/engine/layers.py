@@ -43,9 +43,9 @@ def _norm(self: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _mlp(self: Any, x: torch.Tensor) -> torch.Tensor:
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    fused = self.config.hidden_act == "silu" and cpu_layers.serves(gate, up)
-    return self.down_proj(cpu_layers.Gate.apply(gate, up) if fused else self.act_fn(gate) * up)
+    if self.config.hidden_act != "silu" or not cpu_layers.serves(x, self.gate_proj.weight):
+        return type(self).forward(self, x)
+    return self.down_proj(cpu_layers.Gate.apply(self.gate_proj(x), self.up_proj(x)))
 
 
 def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, attend: Attend, **_: Any) -> Any:

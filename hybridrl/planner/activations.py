@@ -56,7 +56,7 @@ class Activations:
 
     def forward(self, layer: Layer) -> float:
         """What is alive at once in a layer that keeps nothing."""
-        mlp = 3 * self._inner(layer.mlp)
+        mlp = (4 if self.role.architecture.adapters else 3) * self._inner(layer.mlp)  # An adapter's result is one more.
         experts = max(
             self._routed(self.role.architecture.hidden) + 4 * self._routed(layer.expert_mlp),
             self._routed(self.role.architecture.hidden) * (2 + FLOAT / self.role.width),  # Weighted, in float32.
