@@ -1,5 +1,7 @@
 """The C kernels between a layer's products, and their gradients, against autograd in float64."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hybridrl.engine import cpu_layers, layers
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
 
 
 def check(ours, plain, dtype, *tensors):

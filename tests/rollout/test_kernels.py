@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -126,6 +127,8 @@ def test_in_bfloat16_the_c_kernels_round_only_their_results(native, monkeypatch,
         monkeypatch.setenv("CC", "cc -U__AVX512BF16__")
         monkeypatch.setattr(cpu_layers, "library", cpu_layers.library.__wrapped__)
     kernels, plain = CKernels(torch.bfloat16), Kernels()
+    built_in = subprocess.check_output(["cc", "-march=native", "-dM", "-E", "-"], input="", text=True)
+    assert kernels._has_units == (native and "__AMX_BF16__" in built_in and torch.cpu._init_amx())
     kernels._many_rows = 128
     torch.manual_seed(0)
 

@@ -11,6 +11,7 @@ from hybridrl.engine.compiled import compiled
 from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
 
 _HERE = Path(__file__).parent
+_MANY_ROWS_ON_UNITS = 128
 
 
 class CKernels(Kernels):
@@ -26,9 +27,9 @@ class CKernels(Kernels):
         self._has_units = hasattr(products, "ask_for_units") and bool(products.ask_for_units())
         if self._has_units:
             products.linear_on_units.argtypes = products.linear.argtypes
-        # From so many rows on, PyTorch multiplies. It can use ARM's matrix units, and Intel's without a recent GCC.
+        # From so many rows on, PyTorch multiplies. It can use ARM's matrix units, and Intel's where we cannot.
         units = torch.cpu.get_capabilities() if dtype == torch.bfloat16 else {}
-        self._many_rows = 128 if self._has_units else 0 if units.get("bf16") else 32 if units.get("amx_bf16") else 256
+        self._many_rows = 0 if units.get("bf16") else 32 if units.get("amx_bf16") else 256
         self._panel = ctypes.c_int64.in_dll(products, "panel_width").value
 
     def release_threads(self) -> None:
@@ -39,15 +40,15 @@ class CKernels(Kernels):
     def linear(self, x: torch.Tensor, layer: Projection, onto: torch.Tensor | None = None) -> torch.Tensor:
         rows, (outputs, inputs) = x.shape[0], layer.weight.shape
         words, odd = divmod(inputs * x.itemsize, 4)
-        if not 0 < rows < self._many_rows or odd:
+        on_units = self._has_units and words % (self._panel // 2) == 0
+        if rows >= (_MANY_ROWS_ON_UNITS if on_units else self._many_rows) or odd:
             return super().linear(x, layer, onto)
         if layer.packed is None:
             layer.packed = x.new_empty(-(-outputs // self._panel), inputs, self._panel)
             self._products.pack(layer.weight.data_ptr(), layer.packed.data_ptr(), words, outputs)
         x, y = x.contiguous(), x.new_empty(rows, outputs) if onto is None else onto
         bias = None if layer.bias is None else layer.bias.data_ptr()
-        on_units = self._has_units and words % (self._panel // 2) == 0
-        product = self._products.linear_on_units if on_units else self._products.linear
+        product = self._products.linear_on_units if on_units and rows else self._products.linear
         product(x.data_ptr(), layer.packed.data_ptr(), bias, y.data_ptr(), y is onto, rows, words, outputs)
         return y
 
