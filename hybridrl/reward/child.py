@@ -16,6 +16,7 @@ from typing import Any
 from hybridrl.reward.loading import Scorer, describe
 from hybridrl.reward.process import AWAITING, FAILED, READY, SCORED, TIMED_OUT
 from hybridrl.reward.scores import RewardError, Score, to_score
+from hybridrl.stopwatch import time_limit
 
 MAX_CONCURRENT_CALLS = 128
 
@@ -76,7 +77,7 @@ async def _finish(
 ) -> None:
     async with slots:
         try:
-            async with asyncio.timeout(timeout) as limit:
+            async with time_limit(timeout) as limit:
                 score = to_score(await call)
         except BaseException as error:
             score = Score(None, error=describe(error))

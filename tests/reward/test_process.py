@@ -102,13 +102,14 @@ def test_a_missing_file(tmp_path):
         pool.wait_ready()
 
 
+@pytest.mark.slow
 def test_time_in_which_the_driver_is_suspended_does_not_count(command, tmp_path):
-    source = DRIVER.replace("timeout=999", "timeout=2").replace('subprocess.Popen(["sleep", "999"])', "")
+    source = DRIVER.replace("timeout=999", "timeout=8").replace('subprocess.Popen(["sleep", "999"])', "")
     waiting = f"while not __import__('os').path.exists('{tmp_path}/go'): __import__('time').sleep(0.01)"
     (tmp_path / "driver.py").write_text(source.replace('re.match("(a+)+$", "a" * 99 + "b")', waiting))
     with subprocess.Popen([*command, "hang"], stdout=subprocess.PIPE, text=True) as driver:
         assert [driver.stdout.readline() for _ in range(2)] == ["started\n", "hanging\n"]
-        for number, seconds in ((signal.SIGSTOP, 2.5), (signal.SIGCONT, 0.1)):
+        for number, seconds in ((signal.SIGSTOP, 9), (signal.SIGCONT, 0.1)):
             driver.send_signal(number)
             time.sleep(seconds)
         (tmp_path / "go").touch()

@@ -17,6 +17,7 @@ from hybridrl.agent.tools.base import BaseTool
 from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
 from hybridrl.data.messages import Message
+from hybridrl.stopwatch import time_limit
 
 logger = logging.getLogger(__name__)
 _CUT = "...(truncated)..."
@@ -51,7 +52,7 @@ class ToolSession:
             if call.error or call.name not in self._tools:
                 raise LookupError(call.error or f"There is no tool {call.name!r}. There are: {', '.join(self._tools)}.")
             room = getattr(self._tools[call.name], "room", None) or contextlib.nullcontext()
-            async with room, asyncio.timeout(self._config.tool_timeout):
+            async with room, time_limit(self._config.tool_timeout):
                 instance = await self._instance(call.name)
                 execute = self._tools[call.name].execute
                 result = await threads.call(execute, instance, call.arguments, **self._options(call.name, "execute"))
@@ -92,7 +93,7 @@ class ToolSession:
     async def release(self) -> None:
         for name, instance in self._instances.items():
             with contextlib.suppress(Exception):  # The episode is whole, whatever becomes of the tool.
-                async with asyncio.timeout(self._config.tool_timeout):
+                async with time_limit(self._config.tool_timeout):
                     await threads.call(self._tools[name].release, await instance, **self._options(name, "release"))
 
 
