@@ -1,6 +1,7 @@
 """From any checkpoint to a folder that transformers or PEFT loads."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from hybridrl.checkpoint.store import BEST, MANIFEST, Checkpoint, Store, name_of
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.engine.base import Head
 from hybridrl.engine.fsdp.state import StateReader
-from hybridrl.engine.hf import export
+from hybridrl.engine.hf import export, four_bits
+from hybridrl.engine.hf.lora import load_peft
 from hybridrl.engine.hf.model import distinct_weights, meta_model, require_all_weights
-from hybridrl.engine.hf.stored_weights import StoredWeights, weight_files
+from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.megatron.names import STACKED
-from hybridrl.errors import HybridRLError, import_extra
+from hybridrl.errors import HybridRLError
 from hybridrl.runtime.files import commit
 from hybridrl.workers.identity import weights_digest
 
@@ -85,6 +87,10 @@ def _write_model(source: Path, made: Path, dtype: torch.dtype, base: str, saved:
     head: Head = "values" if architecture.endswith("ForSequenceClassification") else "tokens"
     model = meta_model(ModelConfig(str(folder), trust_remote_code=trust), dtype, head)
     stream: Iterator[tuple[str, torch.Tensor]]
+    # Layers of multi-token prediction are in no state, and come from the model that the run began with.
+    origin = str(folder) if has_weights(folder) else base
+    may_have = Path(origin).is_dir() or re.search("mtp|nextn", model.config.to_json_string())  # Or it is not fetched.
+    unread = unread_weights(model, weight_files(origin) if may_have and head == "tokens" else [])
     if has_weights(folder):
         stored = StoredWeights(model, weight_files(str(folder)))
         require_all_weights(model, str(folder), stored.missing, head)
@@ -93,16 +99,19 @@ def _write_model(source: Path, made: Path, dtype: torch.dtype, base: str, saved:
     elif (source / "lora_adapter").is_dir():
         if weights_digest(base) != saved["identity"]["weights"]:
             raise HybridRLError(f"{base} does not hold the base model that the adapter was trained on. Give --base.")
-        stream = _merged(model, base, source / "lora_adapter")
+        stream = _merged(model, base, source / "lora_adapter", saved["identity"].get("load_in_4bit", False))
     else:
         stream = _from_state(model, StateReader(source / "state"))
     kinds = {name: weight.dtype for name, weight in distinct_weights(model)}
-    export.save_pretrained(model, ((name, weight.to(kinds[name])) for name, weight in stream), made, writes=True)
+    cast = ((name, weight.to(kinds[name])) for name, weight in stream)
+    export.save_pretrained(model, cast, made, writes=True, unread=unread)
 
 
-def _merged(model: Any, base: str, adapter: Path) -> Iterator[tuple[str, torch.Tensor]]:
+def _merged(model: Any, base: str, adapter: Path, in_4bit: bool) -> Iterator[tuple[str, torch.Tensor]]:
     whole = type(model).from_pretrained(base, config=model.config, dtype=torch.float32)
-    merged = import_extra("peft", "lora").PeftModel.from_pretrained(whole, adapter).merge_and_unload().state_dict()
+    for weight in four_bits.quantizable(whole) if in_4bit else ():  # The adapter was trained on the rounded base.
+        weight.data = four_bits.restore(four_bits.quantize(weight, torch.float32), torch.float32)
+    merged = load_peft().PeftModel.from_pretrained(whole, adapter).merge_and_unload().state_dict()
     return ((name, merged[name]) for name, _ in distinct_weights(model))
 
 

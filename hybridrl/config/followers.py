@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybridrl.config.fields import assign, flatten, keys_of, value_at, values_of
+from hybridrl.config.plan import tell_models_their_length
 from hybridrl.config.schema import Config
 
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
@@ -54,5 +55,6 @@ def apply_assignments(config: Config) -> None:
         for name, template in config.following.items():
             assign(config, name, copy.deepcopy(_followed(template, config)))
     config.check()
+    tell_models_their_length(config)
     config.notices[:] = dict.fromkeys(config.notices)
     config.loaded = copy.deepcopy(values_of(config))

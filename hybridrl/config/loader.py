@@ -18,6 +18,7 @@ from hybridrl.config.environment import apply_environment
 from hybridrl.config.fields import Key, build, flatten, keys_of, nest, takes_null, values_of
 from hybridrl.config.files import as_spelled, read_config, read_yaml, spellings
 from hybridrl.config.followers import followers, settings_of
+from hybridrl.config.plan import tell_models_their_length
 from hybridrl.config.schema import Config
 from hybridrl.config.sharing import shareable
 from hybridrl.config.verl.conversions import adaptations
@@ -94,6 +95,7 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
         otherwise = ", or leave the key out to run the quick start" if schema.quick_start else ""
         raise ConfigError(f"data.train_files is empty. Name the files{otherwise}.")
     config.check()
+    tell_models_their_length(config)
     config.loaded, config.following = (
         copy.deepcopy(values_of(config)),
         followers(_merge([*translated, adapted]), schema),

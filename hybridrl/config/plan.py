@@ -10,11 +10,21 @@ from hybridrl.config.sections.run import RunSections
 MicroLimit = tuple[int | None, int]  # Sequences, or else tokens.
 
 
+def longest_sequence(config: RunSections) -> int:
+    data = config.data
+    return data.get("max_length") or data.max_prompt_length + data.max_response_length
+
+
+def tell_models_their_length(config: RunSections) -> None:
+    """Those that read the actor's tokens."""
+    warmup = config.warmup.data.max_length if config.warmup.data.train_files else None
+    for role in (config.actor_rollout_ref, *trained_roles(config).values()):
+        role.model.longest_sequence = max(longest_sequence(config), warmup or 0)
+
+
 def default_token_budget(config: RunSections, device: str) -> int:
     """With room for only one long sequence, passes could not be made even. A CPU keeps all its activations."""
-    data = config.data
-    longest = data.get("max_length") or data.max_prompt_length + data.max_response_length
-    return 2048 if device == "cpu" else max(16384, config.sequences_per_pass * longest)
+    return 2048 if device == "cpu" else max(16384, config.sequences_per_pass * longest_sequence(config))
 
 
 def update_limit(config: RunSections, update: UpdateConfig, device: str) -> MicroLimit:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +80,7 @@ def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Pr
     if config.use_chat_template and (tokenizer.chat_template or template_kwargs.get("chat_template")):
         kwargs = {"add_generation_prompt": not template_kwargs.get("continue_final_message"), "tokenizer_kwargs": quiet}
         kwargs |= template_kwargs | {"tokenize": True, "return_dict": False} | ({"tools": tools} if tools else {})
-        if processor:
+        if processor and (any(row.images for row in rows) or needs_parts(tokenizer)):
             texts = [_with_images(row, tokenizer, processor, kwargs) + prefix for row in rows]
             encoded = encode(texts, add_special_tokens=False)
         elif prefix or long:  # As one text, since tokens may merge across the joint.
@@ -98,12 +100,33 @@ def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Pr
 
 def _with_images(row: Row, tokenizer: Any, processor: Processor, kwargs: dict[str, Any]) -> str:
     """The template's text, in which each image has as many placeholders as it will have features."""
-    text = tokenizer.apply_chat_template(list(map(in_parts, row.messages)), **kwargs | {"tokenize": False})
-    first, *rest = text.split(token := tokenizer.convert_ids_to_tokens(processor.token_id))
-    if len(rest) != len(row.images):
-        raise ValueError(f"it has {len(row.images)} images, and {token} {len(rest)} times after the chat template.")
-    pairs = zip(row.images, rest, strict=True)
-    return first + "".join(processor.text(*image.size, tokenizer) + after for image, after in pairs)
+    messages = list(map(in_parts, row.messages)) if row.images or needs_parts(tokenizer) else row.messages
+    text = tokenizer.apply_chat_template(messages, **kwargs | {"tokenize": False})
+    return expanded(text, [image.size for image in row.images], processor) if row.images else text
+
+
+def expanded(text: str, sizes: Sequence[tuple[int, int]], processor: Processor) -> str:
+    first, *rest = text.split(marker := processor.marker)
+    if len(rest) != len(sizes):
+        raise ValueError(f"it has {len(sizes)} images, and {marker} {len(rest)} times after the chat template.")
+    return first + "".join(processor.text(*size) + after for size, after in zip(sizes, rest, strict=True))
+
+
+def needs_parts(tokenizer: Any) -> bool:
+    """Whether its template loses a message that is plain text, as SmolVLM's does."""
+    return bool(tokenizer.chat_template) and _needs_parts(tokenizer, str(tokenizer.chat_template))
+
+
+@lru_cache(maxsize=8)
+def _needs_parts(tokenizer: Any, _: str) -> bool:
+    message = {"role": "user", "content": "Plain words"}
+
+    def shows(message: Message) -> bool:
+        with suppress(Exception):  # A template can raise anything.
+            return "Plain words" in tokenizer.apply_chat_template([message], tokenize=False)
+        return False
+
+    return not shows(message) and shows(in_parts(message))
 
 
 def in_parts(message: Message) -> Message:

@@ -18,6 +18,7 @@ MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 64 * 2**20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs.
 
+_ORIENTATION = 0x0112  # EXIF's tag.
 _SIZE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 
 
@@ -49,6 +50,23 @@ def decode_image(data: bytes) -> Any:
     from PIL import ImageOps
 
     return ImageOps.exif_transpose(image)
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """That of `decode_image`."""
+    image = open_image(data)
+    return image.size[::-1] if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else image.size
+
+
+def image_file(image: Any) -> bytes:
+    """From a Pillow image, or the bytes of a file. Raises ValueError or OSError for one that cannot be used."""
+    if hasattr(image, "getexif"):
+        image.convert("RGB").save(file := io.BytesIO(), "PNG")
+        image = file.getvalue()
+    if not isinstance(image, bytes):
+        raise ValueError(f"expected a Pillow image or the bytes of a file, got {reprlib.repr(image)}.")
+    decode_image(_content(image))
+    return image
 
 
 def read_images(slots: list[Any], listed: Any, origin: str, prompt_key: str, image_key: str) -> list[RowImage]:

@@ -20,7 +20,6 @@ from hybridrl.data.layout import (
     look_up,
 )
 from hybridrl.data.messages import Message, to_messages
-from hybridrl.data.processor import FAMILIES
 from hybridrl.data.readers import check_record
 from hybridrl.data.readers.cells import missing, nested, parsed, simple, structure, without_null_keys, without_nulls
 
@@ -95,8 +94,7 @@ def parse_row(
         if columns.get(name):
             raise column_error(origin, name, "only text and images are supported.")
     if columns.get(config.image_key) and not with_images:
-        problem = f"only text prompts suit this model. These kinds take images: {', '.join(FAMILIES)}."
-        raise column_error(origin, config.image_key, problem)
+        raise column_error(origin, config.image_key, "only text prompts suit this model, which has no vision tower.")
     key = _prompt_column(columns, origin, config, of_file)
     slots: list[Any] = []
     messages, images = _messages(look_up(columns, key), origin, key, slots if with_images else None), []

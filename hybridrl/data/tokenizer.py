@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from hybridrl.data.errors import first_line
-from hybridrl.data.processor import FAMILIES
 from hybridrl.errors import HybridRLError
 
 
@@ -42,7 +41,7 @@ def _processor_template(location: str) -> str | None:
         f"_raise_exceptions_for_{kind}": False for kind in ("missing_entries", "connection_errors", "gated_repo")
     }
     file = cached_file(location, "chat_template.json", **lenient)
-    if not file or PreTrainedConfig.get_config_dict(location)[0].get("model_type") not in FAMILIES:
+    if not file or "vision_config" not in PreTrainedConfig.get_config_dict(location)[0]:
         return None
     return json.loads(Path(file).read_bytes())["chat_template"]
 

@@ -72,6 +72,7 @@ class Engine(ABC):
     reference: "Engine | None" = None  # The second model of the `kl` output; unset, this one without its adapter.
     data_rank: int  # Ranks that split one model or one sequence have the same number, and get the same rows.
     reports: bool  # True on one rank of each `data_rank`. Per-token outputs mean something only there.
+    servers_apply_adapter = False  # Under LoRA, vLLM and SGLang get the adapter, or else the merged weights.
     passes_load = Load()  # Of the training passes since whoever reads it last set it back.
 
     @abstractmethod

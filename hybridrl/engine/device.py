@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,3 +57,8 @@ def reuse_host_memory() -> None:
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1), (top_pad, 64 << 20)):
             mallopt(parameter, value)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -36,21 +36,18 @@ class Row:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """The inputs, with their image or a hash of their routes in the upper half: only what is alike is shared."""
-        if self.images:  # No model has both.
-            keys = self.inputs.astype(np.int64)
-            for image in self.images:
-                keys[image.places] |= image.number << 32
-            return keys
+        """The inputs, with their image and a hash of their routes in the upper half: only what is alike is shared."""
+        keys = self.inputs.astype(np.int64)
+        for image in self.images:
+            keys[image.places] |= image.number << 32
         if self.routes is None or not self.routes.size:
-            return self.inputs
+            return keys
         routes = self.routes[: len(self.inputs)]
         codes = (routes.astype(np.int64) + 2 + (np.arange(routes.shape[1])[:, None] << 16)).view(np.uint64)
         for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
             codes *= np.uint64(factor)
             codes ^= codes >> np.uint64(29)
-        keys = self.inputs.astype(np.int64)
-        keys[: len(routes)] |= (codes.sum(axis=(1, 2)) >> np.uint64(33)).view(np.int64) << 32  # In any order.
+        keys[: len(routes)] ^= (codes.sum(axis=(1, 2)) >> np.uint64(33)).view(np.int64) << 32  # In any order.
         return keys
 
 

@@ -45,14 +45,14 @@ class Activations:
         if role.has_tuned_layers and role.device == "cpu":  # Our kernel computes the activation again.
             mlp -= self._inner(layer.mlp)
         if role.on_megatron:  # It copies the other branch, and makes cosines and sines anew for queries and keys.
-            mlp += self._inner(layer.mlp) + 4 * self._tokens * role.architecture.key_size * role.width
-        return norms + self._attention() + mlp + self._experts(layer)
+            mlp += self._inner(layer.mlp) + 4 * self._tokens * layer.attention.key_size * role.width
+        return norms + self._attention(layer) + self._recurrence(layer) + mlp + self._experts(layer)
 
     def backward(self, layer: Layer) -> float:
         """What its backward pass adds to that: two gradients in its widest MLP or attention, and the state's."""
         if layer.expert_mlp:
             return 2 * max(self._routed(self.role.architecture.hidden), self._routed(layer.expert_mlp)) + self.state
-        return max(2 * self._inner(layer.mlp), self._key_gradients()) + self.state
+        return max(2 * self._inner(layer.mlp), self._key_gradients(layer)) + self.state
 
     def forward(self, layer: Layer) -> float:
         """What is alive at once in a layer that keeps nothing."""
@@ -61,7 +61,9 @@ class Activations:
             self._routed(self.role.architecture.hidden) + 4 * self._routed(layer.expert_mlp),
             self._routed(self.role.architecture.hidden) * (2 + FLOAT / self.role.width),  # Weighted, in float32.
         )
-        return 4 * self.state + max(self._attention(scores=False), mlp, experts if layer.expert_mlp else 0)
+        return 4 * self.state + max(
+            self._attention(layer, scores=False), self._recurrence(layer), mlp, experts if layer.expert_mlp else 0
+        )
 
     def head(self, training: bool) -> float:
         """The last norm and the output layer."""
@@ -104,21 +106,24 @@ class Activations:
             return router + role.expert_tensor * self._routed(model.hidden) + 6 * self._routed(layer.expert_mlp)
         return router + 2 * self._routed(model.hidden) + 4 * self._routed(layer.expert_mlp)
 
-    def _key_gradients(self) -> float:
+    def _key_gradients(self, layer: Layer) -> float:
         """A GPU's kernels give every query head its own gradient of each copy of a key and a value."""
-        role, model = self.role, self.role.architecture
-        each = model.heads / (role.tensor * role.context) * (model.key_size + model.value_size) * role.width
+        role = self.role
+        each = layer.attention.count / (role.tensor * role.context) * layer.attention.both * role.width
         return 0 if role.device == "cpu" or self.stream.pairs else self.stream.keys * each
 
-    def _attention(self, scores: bool = True) -> float:
+    def _recurrence(self, layer: Layer) -> float:
+        """A convolution's input, its output before and after the activation, and the recurrence's copy in float32."""
+        return self._tokens * layer.recurrent * (3 * self.role.width + FLOAT)
+
+    def _attention(self, layer: Layer, scores: bool = True) -> float:
         """Queries, the copies of keys and values, and the result before and after the tiles are joined."""
-        role, model, stream = self.role, self.role.architecture, self.stream
+        role, own, stream, softcap = self.role, layer.attention, self.stream, self.role.architecture.softcap
         ranks = role.tensor * role.context
-        heads, kv_heads = model.heads / ranks, min(model.heads, max(1, model.kv_heads / ranks))
-        both = model.key_size + model.value_size
-        joined = stream.tokens * heads * model.value_size * role.width if stream.pairs else 0
+        heads, kv_heads, both = own.count / ranks, min(own.count, max(1, own.kv / ranks)), own.both
+        joined = stream.tokens * heads * own.value_size * role.width if stream.pairs else 0
         # No fused kernel has a soft cap, and the CPU's takes no values of another size than the keys.
-        if stream.pairs and (model.softcap or (role.device == "cpu" and model.key_size != model.value_size)):
-            weights = scores * stream.pairs * heads * (3 if model.softcap else 1)
-            return joined + FLOAT * (weights + heads * (stream.tokens * model.key_size + stream.keys * both))
+        if stream.pairs and (softcap or (role.device == "cpu" and own.key_size != own.value_size)):
+            weights = scores * stream.pairs * heads * (3 if softcap else 1)
+            return joined + FLOAT * (weights + heads * (stream.tokens * own.key_size + stream.keys * both))
         return joined + role.width * both * (stream.tokens * heads + stream.keys * kv_heads)

@@ -43,11 +43,11 @@ class Generation:
 
     def check(self) -> None:
         """What vLLM and SGLang would refuse as they start."""
-        model, ranks = self.actor.architecture, self.tensor
-        if self.pool and (model.heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads)):
+        heads, ranks = self.actor.architecture.heads, self.tensor
+        if self.pool and (heads.count % ranks or (heads.kv % ranks and ranks % heads.kv)):
             raise ConfigError(
-                f"{ROLLOUT}.tensor_model_parallel_size={ranks} does not divide the model's {model.heads} attention "
-                f"heads and {model.kv_heads} key and value heads."
+                f"{ROLLOUT}.tensor_model_parallel_size={ranks} does not divide the model's {heads.count} attention "
+                f"heads and {heads.kv} key and value heads."
             )
 
     def _model_bytes(self, ranks: int) -> float:
@@ -58,15 +58,21 @@ class Generation:
 
     @property
     def weights(self) -> float:
-        adapters = 0 if self._native else self.actor.architecture.adapters * self.actor.width / self.tensor
+        model = self.actor.architecture
+        adapters = model.adapters * self.actor.width / self.tensor if model.sends_adapter and not self._native else 0
         return self._model_bytes(self.tensor) + adapters
 
     @property
     def token_bytes(self) -> int:
         """A token in the KV cache of one device. The native rollout caches latent attention's keys expanded."""
-        model = self.actor.architecture
-        values = max(1, model.kv_heads // self.tensor) * (model.key_size + model.value_size)
-        return len(model.layers) * self.actor.width * (values if self._native else model.latent or values)
+        layers = [layer.attention for layer in self.actor.architecture.layers]
+        values = [(not self._native and x.latent) or max(1, x.kv // self.tensor) * x.both for x in layers]
+        return sum(values) * self.actor.width
+
+    @property
+    def state_bytes(self) -> int:
+        """What recurrent layers keep of each sequence on one device, whatever its length."""
+        return sum(layer.state for layer in self.actor.architecture.layers) // self.tensor
 
     @property
     def longest(self) -> int:
@@ -99,15 +105,15 @@ class Generation:
     @property
     def shortfall(self) -> float:
         """How far the cache is from holding the longest sequence."""
-        return max(0, self.longest * self.token_bytes - self.cache_room) if self.pool else 0
+        return max(0, self.longest * self.token_bytes + self.state_bytes - self.cache_room) if self.pool else 0
 
     @property
     def sequences(self) -> int:
         """How many are decoded at once, if all are of full length. A group holds its prompt once."""
         data, samples = self.config.data, self.config.actor_rollout_ref.rollout.n
-        room = int(max(0, self.cache_room) // max(1, self.token_bytes))
-        groups = room // (data.max_prompt_length + samples * data.max_response_length)
-        alone = max(0, room - data.max_prompt_length) // data.max_response_length
+        room, prompt = int(max(0, self.cache_room)), data.max_prompt_length * self.token_bytes
+        response = max(1, data.max_response_length * self.token_bytes + self.state_bytes)
+        groups, alone = room // (prompt + samples * response), max(0, room - prompt) // response
         return min(self._running, groups * samples or alone)
 
     def _cached_tokens(self, sequences: int) -> int:
@@ -128,7 +134,7 @@ class Generation:
         """vLLM and SGLang take their whole cache at once, and the native rollout what its sequences need."""
         cache, weights = max(0, self.cache_room), self.weights
         if self._native:
-            cache = min(cache, self._cached_tokens(self._running) * self.token_bytes)
+            cache = min(cache, self._cached_tokens(self._running) * self.token_bytes + self._running * self.state_bytes)
         if self._blocks_weights():
             weights += self.weights - self.actor.architecture.embedding * FLOAT * (self.actor.architecture.output > 0)
         return Usage(
@@ -160,9 +166,9 @@ class Generation:
     def sync(self) -> Sync:
         model, width, transport = self.actor.architecture, self.actor.width, choose_transport(self.config)
         payload, largest = self._model_bytes(1), model.largest * width
-        if model.adapters and not self._native:
+        if model.sends_adapter and not self._native:
             payload, largest = model.adapters * FLOAT, max(x.adapters for x in model.layers) * FLOAT
-        elif model.adapters and transport != "in_place":
+        elif model.adapters and self._native and transport != "in_place":
             payload = sum(x.adapted for x in model.layers) * width
         receivers = self.replicas * self.tensor
         if transport == "in_place":

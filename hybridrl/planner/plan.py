@@ -90,7 +90,15 @@ class Planner:
         return Plan(config, roles, generation, [_plan_pool(config, pool, roles, generation) for pool in pools])
 
     def _read(self, model: ModelConfig, head: Head) -> Architecture:
-        shape = ("path", "override_config", "lora_rank", "target_modules", "exclude_modules", "lora_adapter_path")
+        shape: tuple[str, ...] = (
+            "path",
+            "override_config",
+            "lora_rank",
+            "target_modules",
+            "exclude_modules",
+            "lora_adapter_path",
+        )
+        shape += ("target_parameters", "load_in_4bit")
         key = repr([model.get(name) for name in shape]), head
         if key not in self._architectures:
             self._architectures[key] = read_architecture(model, head)

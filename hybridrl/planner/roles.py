@@ -117,7 +117,7 @@ class Role:
         overrides = self.megatron.override_transformer_config
         if self.on_megatron and "recompute_granularity" in overrides:
             return overrides["recompute_granularity"] == "full"
-        return self.model.may_recompute(self.device != "cpu")
+        return self.model.may_recompute(self.device != "cpu") or bool(self.model.get("load_in_4bit"))
 
 
 def columns_of(config: Config) -> set[str]:

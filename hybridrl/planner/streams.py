@@ -7,9 +7,9 @@ import numpy as np
 
 from hybridrl.config import Config
 from hybridrl.config.plan import MicroLimit
-from hybridrl.engine.hf.attention import tile_size
 from hybridrl.engine.hf.optional_kernels import is_flash
-from hybridrl.engine.hf.sequences import has_few_copies
+from hybridrl.engine.tree.attention import tile_size
+from hybridrl.engine.tree.sequences import has_few_copies
 from hybridrl.planner.roles import Role
 
 

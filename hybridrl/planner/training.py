@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hybridrl.config.sections.model import OptimConfig
+from hybridrl.engine.hf import four_bits
 from hybridrl.engine.megatron.support import stage_sizes
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.planner.activations import FLOAT, Activations
@@ -79,8 +80,12 @@ class ModelMemory:
         role, model, update = self.role, self._model, self.role.update
         if not role.on_megatron:
             trained = (model.adapters or model.parameters) / role.shards if update else 0
-            weights = model.parameters / role.shards * (FLOAT if update else role.width)
-            return Usage(weights, FLOAT * trained, self._moments * trained)
+            master, quantized = 2 if role.fsdp.trains_in_bfloat16 else FLOAT, sum(x.quantized for x in model.layers)
+            frozen = (model.parameters - quantized) / role.shards - trained
+            weights = (
+                master * trained + role.width * frozen + quantized / role.shards * four_bits.BYTES / four_bits.BLOCK
+            )
+            return Usage(weights, master * trained, self._moments * master / FLOAT * trained)
         ends = model.embedding * (stage.number == 0)
         if stage.last:  # The last stage has a copy of an embedding that is tied.
             ends += model.output or model.embedding * (stage.number > 0)
@@ -117,6 +122,8 @@ class ModelMemory:
         role, model = self.role, self._model
         sizes, ends = [layer.parameters for layer in model.layers], model.embedding + model.output
         casts_all = role.device == "cpu" and role.pool.workers == 1 and not role.recomputes  # As the engine does.
+        if casts_all and model.adapters:  # Frozen weights need no cast.
+            return role.width * model.adapters
         layers = max(sizes) if role.fsdp.reshard_after_forward and not casts_all else sum(sizes)
         arriving = 2 * max(sizes) if role.shards > 1 else 0
         return role.width * (ends + layers + arriving)
@@ -168,7 +175,7 @@ def optimizer_bytes(optim: OptimConfig) -> float:
     """Of state for each parameter, as the optimizer makes it for a small one."""
     weight = torch.zeros(256, 256, requires_grad=True)
     weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer([weight], optim)
+    optimizer = build_optimizer([weight], optim, [weight])
     try:
         optimizer.step()
     except (RuntimeError, AssertionError, TypeError):  # It steps on accelerators only, so take it for Adam.

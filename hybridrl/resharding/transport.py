@@ -80,7 +80,7 @@ class WeightSource:
     def _gather(self, update: WeightUpdateRequest, dtypes: Mapping[str, torch.dtype], changed_only: bool) -> Weights:
         if update.adapter is not None:
             yield from self._engine.adapter_weights()
-        elif self._served:  # A server applies the adapter itself.
+        elif self._served and self._engine.servers_apply_adapter:
             with self._engine.without_adapter():
                 yield from self._engine.named_weights(dtypes)
         else:

@@ -36,7 +36,7 @@ def forward_flops(model: Architecture, work: Work) -> tuple[float, float]:
     """In products with weights, and in attention."""
     used = model.experts_per_token / max(1, model.experts)
     weights = sum(layer.split + layer.whole + layer.adapters + layer.experts * used for layer in model.layers)
-    attention = len(model.layers) * model.heads * (model.key_size + model.value_size)
+    attention = sum(layer.attention.count * layer.attention.both for layer in model.layers)
     return 2 * (weights * work.tokens + model.vocab * model.hidden * work.scored), 2 * attention * work.attended
 
 
@@ -50,7 +50,7 @@ class Utilisation:
     def _architecture(self) -> Architecture | None:
         try:
             return read_architecture(self._model, "tokens")
-        except HybridRLError:  # A vision tower or an encoder, whose work is not counted.
+        except HybridRLError:  # An encoder, say. A metric never ends a run.
             return None
 
     def __call__(self, ranks: Sequence[tuple[Work, float, Load]], seconds: float) -> Metrics:

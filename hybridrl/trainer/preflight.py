@@ -205,7 +205,7 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
     from hybridrl.engine.hf.model import load_model_config
     from hybridrl.engine.megatron.support import without_tuning
     from hybridrl.engine.optimizer import build_optimizer
-    from hybridrl.workers.base import tokenizer_of
+    from hybridrl.workers.base import layout_of, tokenizer_of
     from hybridrl.workers.reward_model import label_index
 
     roles, reward_model = config.actor_rollout_ref, config.reward.reward_model
@@ -232,6 +232,8 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
         label_index(reward_model.label, load_model_config(reward_model.model))
     for model, role in [(roles.model, roles.actor), *((role.model, role) for role in others.values())]:
         optim = without_tuning(role.optim) if role.strategy == "megatron" else role.optim
-        build_optimizer([torch.zeros(2, 2, requires_grad=True)], optim)
+        layout = layout_of(role, role.strategy)
+        weight = torch.zeros(2, 2, dtype=torch.bfloat16 if layout.get("trains_in_bfloat16") else torch.float32)
+        build_optimizer([weight.requires_grad_()], optim, None if role.strategy == "megatron" else [weight])
         if model.uses_lora:
             import_extra("peft", "lora")

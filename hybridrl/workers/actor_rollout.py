@@ -92,9 +92,13 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
 
     @register(Dispatch.RANK_ZERO)
     def lora_rank(self) -> int:
-        """The largest rank of the adapter, which may have come from a file; 0 without LoRA."""
-        adapter = self.engine.adapter_config()
+        """The largest rank of the adapter, which may have come from a file; 0 if the rollout gets none."""
+        adapter = self._adapter_for_rollout()
         return max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()]) if adapter else 0
+
+    def _adapter_for_rollout(self) -> dict[str, Any] | None:
+        native = self.config.actor_rollout_ref.rollout.name == "native"
+        return self.engine.adapter_config() if native or self.engine.servers_apply_adapter else None
 
     @register(Dispatch.ONE_TO_ALL)
     def sync_weights(self) -> WeightUpdateAck:
@@ -107,7 +111,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
     def describe_policy(self, transport: str) -> Policy:
         sends = transport != "checkpoint" and self.source.sends(transport)
         address = self.source.sender.address if sends else None
-        return Policy(self.version, self.engine.adapter_config(), address, nccl_traits(self.device))
+        return Policy(self.version, self._adapter_for_rollout(), address, nccl_traits(self.device))
 
     @register(Dispatch.ONE_TO_ALL)
     def send_weights(

@@ -26,7 +26,7 @@ class AuxiliaryWorker(RolloutWorker):
     def __init__(self, own: AuxiliaryConfig) -> None:
         positions = getattr(load_model_config(own.model).get_text_config(), "max_position_embeddings", _LONGEST_CHAT)
         config: Any = Config()
-        config.actor_rollout_ref.model = own.model
+        config.actor_rollout_ref.model = replace(own.model, longest_sequence=min(positions, _LONGEST_CHAT))
         config.actor_rollout_ref.rollout = replace(own.rollout, free_cache_engine=False)
         config.data.max_response_length = min(own.max_tokens, positions // 2)
         config.data.max_prompt_length = min(positions, _LONGEST_CHAT) - config.data.max_response_length

@@ -129,7 +129,7 @@ class ModelWorker(Worker):
     def _save_tokenizer(self, path: str) -> None:
         if self.rank == 0 and self.tokenizer is not None:
             if self._processor:
-                self._processor.save(Path(path, "huggingface"), self.tokenizer)
+                self._processor.save(Path(path, "huggingface"))
             self.tokenizer.save_pretrained(Path(path, "huggingface"))
 
     @register(Dispatch.RANK_ZERO)
@@ -201,7 +201,7 @@ class TrainedWorker(ModelWorker):
 def processor_of(config: Config) -> Processor | None:
     """The actor's, which every role that reads its tokens uses."""
     model = config.actor_rollout_ref.model
-    return load_processor(model.path, load_model_config(model), config.data.mm_processor_kwargs)
+    return load_processor(model.path, load_model_config(model), config.data.mm_processor_kwargs, model.tokenizer_path)
 
 
 def vision_options(config: Config, role: UpdateConfig | None = None) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def model_identity(model: ModelConfig, tokenizer: Any = None, adapter: dict[str,
         aspects["vocabulary"] = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
     if adapter is not None:
         aspects |= {f"adapter.{key}": adapter.get(key) for key in _ADAPTER_KEYS}
+    if model.get("load_in_4bit"):
+        aspects["load_in_4bit"] = True
     return json.loads(json.dumps(aspects, default=str))
 
 

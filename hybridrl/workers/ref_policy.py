@@ -11,7 +11,7 @@ from hybridrl.workers.base import ModelWorker, layout_of, vision_options
 
 def reference_model(config: Config) -> ModelConfig:
     model, path = config.actor_rollout_ref.model, config.actor_rollout_ref.ref.model.path
-    model = replace(model, lora_rank=0, lora_adapter_path=None)
+    model = replace(model, lora_rank=0, lora_adapter_path=None, load_in_4bit=False)
     return replace(model, path=path, override_config={}) if path else model
 
 

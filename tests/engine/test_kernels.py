@@ -9,9 +9,9 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from transformers.models.llama import modeling_llama
 
-from hybridrl.engine.hf import attention
 from hybridrl.engine.hf import optional_kernels as kernels
 from hybridrl.engine.kernels import cpu_attention
+from hybridrl.engine.tree import attention
 from hybridrl.errors import ConfigError
 from tests.engine.ranks import build, step
 from tests.oracle import random_batch, relative_error

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridrl.engine import MicroBatching
-from hybridrl.engine.hf.attention import LayerSpec, TreeAttention
-from hybridrl.engine.hf.sequences import Copies, has_few_copies
 from hybridrl.engine.kernels import cpu_attention
 from hybridrl.engine.micro_batches import plan_micro_batches
 from hybridrl.engine.packing import Row, pack, read_rows
+from hybridrl.engine.tree.attention import LayerSpec, TreeAttention
+from hybridrl.engine.tree.sequences import Copies, has_few_copies
 from tests.oracle import random_batch
 
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8), min_size=1, max_size=10)

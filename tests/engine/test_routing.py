@@ -16,7 +16,7 @@ from hybridrl.engine.packing import Row, pack_rows
 from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.rollout import GenerationRequest, SamplingParams
 from hybridrl.rollout.native import NativeRollout
-from hybridrl.rollout.native.runner import ModelCacheRunner
+from hybridrl.rollout.native.model_cache import ModelCacheRunner
 from tests.engine.moe_oracle import chosen_experts, random_routes, routed_outputs, with_routes
 from tests.engine.ranks import Loss, build, step
 from tests.oracle import plain_outputs, random_batch, relative_error

@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hybridrl.engine.hf.attention import LayerSpec, soft_cap
 from hybridrl.engine.kernels import cpu_layers
 from hybridrl.engine.packing import pack
+from hybridrl.engine.tree.attention import LayerSpec, soft_cap
 from hybridrl.rollout.native.cache import KVCache, Room
 from hybridrl.rollout.native.kernels import available_kernels
 from hybridrl.rollout.native.kernels.cpu import CKernels

@@ -24,7 +24,7 @@ from hybridrl.rollout.native.graphs import Graphs
 from hybridrl.rollout.native.kernels import available_kernels
 from hybridrl.rollout.native.kernels.plain import Kernels
 from hybridrl.rollout.native.memory import cache_bytes
-from hybridrl.rollout.native.runner import ModelCacheRunner
+from hybridrl.rollout.native.model_cache import ModelCacheRunner
 from hybridrl.rollout.seeds import derive_seed, uniform
 from hybridrl.transport.buckets import weight_checksum
 from tests.tiny import FAMILIES, VOCAB, tiny_model, tiny_tokenizer

@@ -1,6 +1,6 @@
 """Sections that every role with a model shares: the model, its optimizer and its sharding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hybridrl.algorithms import LR_SCHEDULES, lr_factor
@@ -39,6 +39,8 @@ class ModelConfig(Section):
     use_tuned_layers: bool = option(
         True, "Give Llama, Mistral, Qwen2 and Qwen3 leaner norms, gates and rotary embeddings in the FSDP2 engine."
     )
+    # The run's longest, once its config is loaded. How some models compute any token depends on it.
+    longest_sequence: int | None = field(default=None, compare=False, repr=False)
 
     def may_recompute(self, on_accelerator: bool) -> bool:
         wanted = self.enable_gradient_checkpointing
@@ -57,10 +59,16 @@ class TrainedModelConfig(ModelConfig):
     target_modules: str | list[str] = option(
         "all-linear", "The layers that get adapters: names, or a regular expression."
     )
+    target_parameters: list[str] | None = option(
+        None,
+        "Fused experts' weights that get adapters, by the ends of their names; unset, all under `all-linear`, and"
+        " otherwise those that `target_modules` names.",
+    )
     exclude_modules: str | list[str] | None = option(None, "Layers that get none, in the same forms.")
     lora_adapter_path: str | None = option(
         None, "A PEFT adapter to continue training; it brings its own rank and layers."
     )
+    load_in_4bit: bool = option(False, "QLoRA: hold the frozen matrices of the layers in 4 bits, as NF4.")
 
     @property
     def uses_lora(self) -> bool:
@@ -69,7 +77,9 @@ class TrainedModelConfig(ModelConfig):
 
 @dataclass
 class OptimConfig(Section):
-    optimizer: str = option("AdamW", "The optimizer's class.")
+    optimizer: str = option(
+        "AdamW", "The optimizer's class. `Muon` takes the layers' matrices, and leaves the rest to AdamW."
+    )
     optimizer_impl: str = option("torch.optim", "The module that has that class.")
     override_optimizer_config: dict[str, Any] = option({}, "Further arguments of the optimizer.")
     lr: float = option(1e-6, "The peak learning rate.", at_least=0)
@@ -94,8 +104,18 @@ class FSDPConfig(Section):
     param_offload: bool = option(False, "Keep the parameters in host memory between this role's calls.")
     optimizer_offload: bool = option(False, "Keep the optimizer's state in host memory between updates.")
     reshard_after_forward: bool = option(True, "Free a layer's gathered weights between forward and backward.")
+    model_dtype: str = option(
+        "fp32",
+        "Precision of the weights that learn, their gradients and the optimizer's state; with `bf16`, updates are"
+        " rounded stochastically. Frozen weights are in `compute_dtype`.",
+        choices=("fp32", "float32", "bf16", "bfloat16"),
+    )
     fsdp_size: int = option(-1, "Ranks that share one copy of the model; -1, all of them.", at_least=-1)
     ulysses_sequence_parallel_size: int = option(1, "Ranks that each micro-batch's tokens are split over.", at_least=1)
+
+    @property
+    def trains_in_bfloat16(self) -> bool:
+        return self.model_dtype in ("bf16", "bfloat16")
 
 
 @dataclass

@@ -230,7 +230,6 @@ TABLE: dict[str, dict[str, KeyRule]] = {
         ),
         "*.model.lora.dropout_position": _detail("dropout"),
         "*.model.lora.{merge,a2a_experimental}": _SPEED,
-        "*.model.target_parameters": Refused("only linear layers take adapters"),
         "*.model.torch_dtype": _DTYPE,
         "*.model.hf_config_path": Refused(
             "config.json is read from the model's path; change values in override_config",
@@ -271,11 +270,9 @@ TABLE: dict[str, dict[str, KeyRule]] = {
         f"{{critic,{REWARD_MODEL}}}.ulysses_sequence_parallel_size": Renamed(r"\1.fsdp.ulysses_sequence_parallel_size"),
         "*.ulysses_sequence_parallel_size": Refused("that role has no such setting", (1,)),
         f"{_ANY_ROLE}.{_ENGINES}.{{dtype,mixed_precision.param_dtype}}": _DTYPE,
-        f"{{{ARR}.ref.fsdp_config,{REWARD_MODEL}.fsdp}}.model_dtype": Ignored(
-            "a frozen model is kept in compute_dtype"
-        ),
         "*.{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}": Refused(
-            "master weights and gradients are in float32, and actor_rollout_ref.model.compute_dtype sets the rest",
+            "gradients are summed in float32; the FSDP section's model_dtype and actor_rollout_ref.model.compute_dtype"
+            " set the rest",
             ("fp32", "float32"),
         ),
         "*.{fsdp_config,fsdp}.strategy": Refused(_OTHER_BACK_END.reason, ("fsdp", "fsdp2")),

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridrl.config.sections.examples import ExamplesConfig, SFTDataConfig
-from hybridrl.data.encoding import in_parts
+from hybridrl.data.encoding import in_parts, needs_parts
 from hybridrl.data.errors import DataError, column_error, first_line
-from hybridrl.data.messages import Message
+from hybridrl.data.messages import IMAGE, Message
 from hybridrl.data.processor import Processor
 from hybridrl.data.supervised.examples import Example, common_length
 from hybridrl.data.supervised.masks import assistant_tokens
@@ -32,7 +32,8 @@ class _WithParts:
         return self._tokenizer(*args, **kwargs)
 
     def apply_chat_template(self, chat: list[Message], **kwargs: Any) -> Any:
-        return self._tokenizer.apply_chat_template(list(map(in_parts, chat)), **kwargs)
+        parted = needs_parts(self._tokenizer) or any(IMAGE in message["content"] for message in chat)
+        return self._tokenizer.apply_chat_template(list(map(in_parts, chat)) if parted else chat, **kwargs)
 
 
 class Encoder:
@@ -104,16 +105,16 @@ class Encoder:
 
     def _with_images(self, tokens: Tokens, example: Example) -> Tokens:
         """The template writes one placeholder for an image, which here becomes one for each feature."""
-        if self._processor is None:
+        if self._processor is None or not example.images:
             return tokens
-        places = np.flatnonzero(tokens.ids == self._processor.token_id)
+        places = np.flatnonzero(tokens.ids == self._plain.convert_tokens_to_ids(self._processor.marker))
         if len(places) != len(example.images):
             raise DataError(f"it has {len(example.images)} images, and {len(places)} after the chat template.")
         if len(places) and not tokens.trained[places[-1] + 1 :].any():
             raise DataError("no reply follows its last image.")
         ids, trained = tokens
         for place, image in reversed(list(zip(places, example.images, strict=True))):
-            own = self._ids(self._processor.text(*image.size, self._plain), {}, special=False)
+            own = self._ids(self._processor.text(*image.size), {}, special=False)
             ids = np.concatenate([ids[:place], np.array(own, np.int32), ids[place + 1 :]])
             trained = np.concatenate([trained[:place], np.zeros(len(own), bool), trained[place + 1 :]])
         return Tokens(ids, trained)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -17,23 +18,25 @@ from torch.distributed.tensor import DTensor
 from hybridrl.config.sections.model import FSDPConfig, ModelConfig, OptimConfig, TrainedModelConfig
 from hybridrl.data.processor import Processor
 from hybridrl.engine.base import IMAGES, ROUTING, Engine, Head, Load, LossFn, MicroBatching
-from hybridrl.engine.device import free_memory, release_cached_memory, resolve_dtype, to_device
+from hybridrl.engine.device import free_memory, local, release_cached_memory, resolve_dtype, to_device
 from hybridrl.engine.fsdp import shards
 from hybridrl.engine.fsdp import state as sharded_state
 from hybridrl.engine.fsdp.casting import compute_in
 from hybridrl.engine.fsdp.layout import check_fsdp, sequence_group, shard_count
 from hybridrl.engine.fsdp.probe import choose_route
-from hybridrl.engine.fsdp.recompute import Recomputation
-from hybridrl.engine.hf import attention, export, layers
+from hybridrl.engine.fsdp.recompute import Recomputation, recompute_layers
+from hybridrl.engine.hf import export, four_bits, layers
 from hybridrl.engine.hf.lora import Lora, plain_name, rewrites_base
-from hybridrl.engine.hf.model import distinct_weights, open_model, recompute_layers, require_all_weights
-from hybridrl.engine.hf.stored_weights import StoredWeights, weight_files
+from hybridrl.engine.hf.model import distinct_weights, long_rope_limit, meta_model, open_model, require_all_weights
+from hybridrl.engine.hf.parts import blocks, tower
+from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.hf.token_model import TokenModel
-from hybridrl.engine.hf.vision import tower, with_images
+from hybridrl.engine.hf.vision import with_images
 from hybridrl.engine.logprobs import LogitMap, Softmax
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.engine.packing import Row, read_rows, stream_length
-from hybridrl.engine.passes import add_metrics, in_step, sum_over_ranks
+from hybridrl.engine.passes import add_metrics, from_all_ranks, in_step, sum_over_ranks
+from hybridrl.engine.tree import attention
 from hybridrl.errors import ConfigError, HybridRLError
 from hybridrl.protocol import DataProto
 from hybridrl.transport.buckets import synchronize
@@ -70,16 +73,22 @@ class FSDPEngine(Engine):
     ) -> None:
         self.config, self.optim, self.device = model, optim, device
         self.dtype = resolve_dtype(model.compute_dtype, device)
-        self.master_dtype = torch.float32 if optim else self.dtype
-        self.model, stored = open_model(model, self.master_dtype, head, whole=rewrites_base(model))
+        self.master_dtype = (torch.bfloat16 if fsdp.trains_in_bfloat16 else torch.float32) if optim else self.dtype
+        adapts = isinstance(model, TrainedModelConfig) and model.uses_lora
+        held = self.dtype if adapts else self.master_dtype
+        self.model, self._stored = open_model(model, held, head, whole=rewrites_base(model))
         world, self._split = dist.get_world_size(), fsdp.ulysses_sequence_parallel_size
         check_fsdp(self.model.config, fsdp, world, "fsdp_config")
         self._group, self._replicas = sequence_group(fsdp, device), world // shard_count(fsdp, world)
         self.data_rank, self.reports = dist.get_rank() // self._split, dist.get_rank() % self._split == 0
         self.lora = Lora(self.model, model) if isinstance(model, TrainedModelConfig) and model.uses_lora else None
-        self.model.train(optim is not None)
-        for part in tower(self.model) if freeze_vision_tower else ():
-            part.requires_grad_(False)
+        self._packed = four_bits.hold_in_four_bits(self.model, self.dtype) if model.get("load_in_4bit") else set()
+        for weight in tower(self.model).values() if freeze_vision_tower else ():
+            weight.requires_grad_(False)
+        for weight in self.model.parameters():  # FSDP takes one type for all that learn.
+            if weight.requires_grad and weight.is_floating_point() and optim:
+                weight.data = weight.data.to(self.master_dtype)
+        self.model.eval()  # Dropout and routers' noise would make the old and the new policy differ.
         rows = self.model.get_input_embeddings().weight.shape[0]
         logit_map = LogitMap.of(self.model.config, min(vocab_size or rows, rows), temperature)
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
@@ -87,14 +96,15 @@ class FSDPEngine(Engine):
             self.module.requires_grad_(False)
         # With one rank there is nothing to gather, and FSDP is needed at most to cast a layer whenever it runs.
         on_accelerator = free_memory(device) is not None
-        recomputes = optim is not None and model.may_recompute(on_accelerator)
+        # Or every layer would keep the matrices that it restores.
+        recomputes = optim is not None and (model.may_recompute(on_accelerator) or bool(self._packed))
         if world > 1 or (self.master_dtype != self.dtype and (recomputes or on_accelerator)):
             shards.shard(self.module, self.model, fsdp, device, self.dtype)
         elif self.master_dtype != self.dtype:
             compute_in(self.dtype, self.module)
         shards.allocate(self.module, device)
-        if stored:
-            self._read(stored)
+        if self._stored:
+            self._read(self._stored)
         if self.lora:
             self._assign(self.lora.initial())
         self.left_out = choose_route(self.module, model, device, self.dtype, self._reset)
@@ -106,7 +116,9 @@ class FSDPEngine(Engine):
             )
         for key, reason in self.left_out.items() if dist.get_rank() == 0 else ():
             logger.warning("%s %s %s.", model.path, _WITHOUT[key], reason)
-        self.optimizer = build_optimizer(self._trainable(), optim) if optim else None
+        self.optimizer: torch.optim.Optimizer | None = None
+        if optim:
+            self.reset_optimizer()
         self.recomputation: Recomputation | None = None
         if recomputes and model.enable_gradient_checkpointing:
             recompute_layers(self.model)
@@ -126,20 +138,25 @@ class FSDPEngine(Engine):
         return parts + ["Liger"] * (self.config.use_liger and "use_liger" not in self.left_out)
 
     def _recompute_as_needed(self) -> None:
-        if self.model.supports_gradient_checkpointing:
-            if Recomputation.serves(self.module):
-                self.recomputation = Recomputation(self.module, self._reset)
-            recompute_layers(self.model)
+        if Recomputation.serves(self.module) and not (self._packed or (self.lora and self.lora.makes_weights)):
+            self.recomputation = Recomputation(self.module, self._reset)
+        recompute_layers(self.model)
 
     def _trainable(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
     def _read(self, stored: StoredWeights) -> None:
         for name, weight in distinct_weights(self.model):
-            if name in stored.missing:  # A new value head.
-                shards.local(weight.detach()).zero_()
-            elif ".lora_" not in name:
-                shards.fill(weight, partial(stored.read, plain_name(name)))
+            read = partial(stored.read, plain_name(name))
+            if name in self._packed:
+                shards.fill(weight, partial(self._quantized, read))
+            elif ".lora_" not in name and name not in stored.missing:
+                shards.fill(weight, read)
+            elif name == "score.weight":  # A new value head.
+                local(weight.detach()).zero_()
+
+    def _quantized(self, read: Callable[[slice], torch.Tensor], rows: slice) -> torch.Tensor:
+        return four_bits.quantize(read(rows).to(self.device), self.dtype)
 
     def _assign(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, whole in weights:
@@ -156,8 +173,19 @@ class FSDPEngine(Engine):
         rows, micro = read_rows(batch), micro or MicroBatching()
         if IMAGES in batch:
             rows = with_images(self.module.vision, rows, batch[IMAGES])
+        if self.module.vision:
+            self.module.vision.joins_sums = any(from_all_ranks(any(row.images for row in rows)))
         limit = replace(micro, tokens=micro.tokens * self._split)  # The budget is each rank's.
-        return in_step(rows, limit, packed=self.module.packed, share=self.module.share_prefixes)
+        divide = partial(in_step, limit=limit, packed=self.module.packed, share=self.module.share_prefixes)
+        if not (turn := long_rope_limit(self.model.config)) or (self.config.longest_sequence or turn + 1) <= turn:
+            return divide(rows)
+        # A reward model's rows may lie on both sides of it, and a long one would change its neighbours' factors.
+        passes, load = [], Load()
+        for is_long in (False, True):
+            numbers = [i for i, row in enumerate(rows) if (len(row.inputs) > turn) == is_long]
+            some, own = divide([rows[i] for i in numbers])
+            passes, load = passes + [([numbers[i] for i in picked], each) for picked, each in some], load.plus(own)
+        return passes, load
 
     def _forward(self, rows: list[Row], width: int, outputs: Sequence[str]) -> dict[str, Any]:
         if "kl" not in outputs:
@@ -205,7 +233,8 @@ class FSDPEngine(Engine):
         self.passes_load = self.passes_load.plus(load)
         if self.recomputation:
             tokens = max(stream_length(rows, self.module.share_prefixes) for _, rows in passes)
-            self.recomputation.fit(tokens // self._split + 1, free_memory(self.device) or 0)
+            sees = self.module.vision and self.module.vision.joins_sums  # Tokens do not tell what a tower needs.
+            self.recomputation.fit(tokens // self._split + 1, 0 if sees else free_memory(self.device) or 0)
         for number, (picked, rows) in enumerate(passes, 1):
             if self._replicas > 1:  # The copies, which are usually on different nodes, add up their gradients once.
                 shards.sync_replicas(self.module, number == len(passes))
@@ -229,9 +258,10 @@ class FSDPEngine(Engine):
     @torch.no_grad()
     def optimizer_step(self, lr: float) -> float:
         assert self.optimizer is not None and self.optim is not None, "This engine only infers."
-        gradients = [shards.local(parameter.grad) for parameter in self._trainable() if parameter.grad is not None]
+        gradients = [local(parameter.grad) for parameter in self._trainable() if parameter.grad is not None]
         # Row by row, then in double: one float32 sum over a whole embedding would depend on how it is sharded.
-        squares = torch.cat([torch.linalg.vector_norm(g, dim=-1).flatten() for g in gradients]).double().square().sum()
+        norms = [torch.linalg.vector_norm(g, dim=-1, dtype=torch.float32).flatten() for g in gradients]
+        squares = torch.cat(norms).double().square().sum()
         dist.all_reduce(squares)
         norm = math.sqrt(squares.item() / self._replicas)
         if math.isfinite(norm):
@@ -245,7 +275,10 @@ class FSDPEngine(Engine):
 
     def reset_optimizer(self) -> None:
         assert self.optim is not None, "This engine only infers."
-        self.optimizer = build_optimizer(self._trainable(), self.optim)
+        layers = [named for block in blocks(self.model) for named in block.named_parameters()]
+        convolutions = {id(m.weight) for m in self.model.modules() if isinstance(m, torch.nn.modules.conv._ConvNd)}
+        matrices = [p for name, p in layers if p.ndim > 1 and "bias" not in name and id(p) not in convolutions]
+        self.optimizer = build_optimizer(self._trainable(), self.optim, matrices)
 
     def zero_grad(self) -> None:
         self.module.zero_grad(set_to_none=True)
@@ -257,10 +290,22 @@ class FSDPEngine(Engine):
         for name, weight in distinct_weights(self.model):
             if self.lora is None:
                 yield name, self._gathered(weight, dtypes.get(name))
-            elif changed_only and not self.lora.changes(name):
-                continue
-            elif merged := self.lora.merged(name, weight, self._gathered):
-                yield merged[0], merged[1].to(dtype=dtypes.get(merged[0]))
+            elif ".lora_" not in name and (self.lora.changes(name) or not changed_only):
+                yield (
+                    plain_name(name),
+                    self._merged(name, self._frozen(name, weight)).to(dtype=dtypes.get(plain_name(name))),
+                )
+
+    def _frozen(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        whole = self._gathered(weight)
+        return four_bits.restore(whole, torch.float32) if name in self._packed else whole
+
+    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        return self.lora.merged(name, weight, self._gathered) if self.lora else weight
+
+    @property
+    def servers_apply_adapter(self) -> bool:  # type: ignore[override]
+        return bool(self.lora and self.lora.suits_servers)
 
     def adapter_config(self) -> dict[str, Any] | None:
         return self.lora.json() if self.lora else None
@@ -293,11 +338,26 @@ class FSDPEngine(Engine):
 
     def save(self, path: str) -> None:
         writes = dist.get_rank() == 0
-        export.save_pretrained(self.model, self.named_weights(), Path(path, "huggingface"), writes=writes)
+        model, weights = self.model, self.named_weights()
+        stored = self._stored if writes and self._stored and all(map(os.path.exists, self._stored.files)) else None
+        if self.lora:
+            model, weights = meta_model(self.config, torch.float32, self.module.head), self._merged_with_files(stored)
+            model._weight_conversions = getattr(self.model, "_weight_conversions", None)
+        unread = unread_weights(model, stored.files) if stored and self.module.head == "tokens" else ()
+        export.save_pretrained(model, weights, Path(path, "huggingface"), writes=writes, unread=unread)
         if self.lora:
             trained = {name: tensor.cpu() for name, tensor in self.adapter_weights() if writes}
             if writes:
                 self.lora.save(trained, Path(path, "lora_adapter"))
+
+    def _merged_with_files(self, stored: StoredWeights | None) -> Iterator[tuple[str, torch.Tensor]]:
+        """In float32. Frozen weights come from the model's files, which may be more precise than what is held."""
+        for name, weight in distinct_weights(self.model):
+            if ".lora_" not in name:
+                whole = self._frozen(name, weight)
+                if stored and not (name in self._packed or name == "score.weight"):
+                    whole = stored.read(plain_name(name)).to(self.device)
+                yield plain_name(name), self._merged(name, whole.float() if whole.is_floating_point() else whole)
 
     def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
         return sharded_state.save(self.model, self.optimizer, path, background)
@@ -313,7 +373,7 @@ class FSDPEngine(Engine):
         if not (files := weight_files(str(folder)) if folder.is_dir() else []):
             raise HybridRLError(f"{folder} holds no weights.")
         stored = StoredWeights(self.model, files)
-        require_all_weights(self.model, str(folder), stored.missing, self.module.head)
+        require_all_weights(self.model, str(folder), stored.missing - tower(self.model).keys(), self.module.head)
         self._read(stored)
 
 

@@ -8,7 +8,7 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hybridrl.config.sections.model import FSDPConfig
-from hybridrl.engine.hf import attention
+from hybridrl.engine.hf import mixing
 from hybridrl.engine.passes import collective_timeout
 from hybridrl.errors import ConfigError
 
@@ -50,7 +50,7 @@ def check_fsdp(hf_config: Any, fsdp: FSDPConfig, world_size: int, key: str) -> N
     if world_size % size:
         raise ConfigError(f"{setting} must divide the {world_size} workers.")
     # A model with its own code has no class yet, and is judged when it is built.
-    if reason := attention.unsupported_reason_in(
+    if reason := mixing.unsupported_reason_in(
         hf_config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
     ):
         raise ConfigError(f"{setting} needs a model that runs as one stream of tokens, but {reason}.")

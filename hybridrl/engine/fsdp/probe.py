@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from hybridrl.config.sections.model import ModelConfig
-from hybridrl.engine.fsdp import shards
-from hybridrl.engine.hf import attention, layers
+from hybridrl.engine.device import local
+from hybridrl.engine.hf import layers, mixing
 from hybridrl.engine.hf import optional_kernels as kernels
 from hybridrl.engine.hf.agreement import OUTPUTS, Measures, Tolerance, failure_of, probe_rows
 from hybridrl.engine.hf.routing import Choice
@@ -22,6 +22,7 @@ from hybridrl.engine.kernels.cpu_softmax import CSoftmax
 from hybridrl.engine.logprobs import LogitMap, Softmax, has_softmax_kernel, token_log_probs
 from hybridrl.engine.packing import Row
 from hybridrl.engine.passes import from_all_ranks
+from hybridrl.errors import HybridRLError
 
 
 def choose_route(
@@ -69,7 +70,7 @@ def choose_route(
             reasons["use_remove_padding"] = attempt(
                 lambda: module.set_attention(packed=True),
                 lambda: module.set_attention(packed=False),
-                attention.unsupported_reason(module.model),
+                mixing.unsupported_reason(module.model),
             )
         if flash:
             reasons["attn_implementation"] = attempt(
@@ -94,6 +95,10 @@ def choose_route(
         finally:
             reset()
 
+    if reason := next(
+        filter(None, from_all_ranks(failure_of(lambda: _check_causal(module, rows[0], dtype, reset)))), None
+    ):
+        raise HybridRLError(f"{config.path} cannot be trained on text: {reason}.")
     left_out: dict[str, str] = {}
     if chunked or packed or flash or config.use_liger:
         yardstick = Tolerance(measure, module.model, dtype, from_all_ranks)
@@ -132,6 +137,23 @@ def _outputs(module: TokenModel, rows: list[Row]) -> torch.Tensor:
         return module(rows, width, ["values"])["values"]
 
 
+@torch.no_grad()
+def _check_causal(module: TokenModel, row: Row, dtype: torch.dtype, reset: Callable[[], None]) -> None:
+    """Some of transformers' causal classes are encoders, which would be trained on reading the answer."""
+    if module.head != "tokens":
+        return
+    half = len(row.scored) // 2
+    other = replace(row, tokens=np.concatenate([row.tokens[:-half], row.tokens[-half:][::-1]]))
+    try:
+        first, second = _outputs(module, [row, other])[:, :half]
+    finally:
+        reset()
+    # Experts may round a token differently beside other tokens.
+    rounding = 1e-4 if dtype == torch.float32 else 0.2
+    if (first - second).abs().mean() > rounding:
+        raise NotImplementedError("a token's output depends on the tokens after it")
+
+
 def _measure(module: TokenModel, rows: list[Row], reset: Callable[[], None]) -> Measures:
     """Of a matrix's gradient only one product is kept, so that no copy of all gradients is needed."""
     trained = {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}
@@ -146,7 +168,7 @@ def _measure(module: TokenModel, rows: list[Row], reset: Callable[[], None]) -> 
             (outputs @ _direction(outputs)).sum().backward()
         kinds: dict[str, list[torch.Tensor]] = {}
         for name, weight in trained.items():
-            gradient = shards.local(torch.zeros_like(weight) if weight.grad is None else weight.grad).float()
+            gradient = local(torch.zeros_like(weight) if weight.grad is None else weight.grad).float()
             kept = gradient @ _direction(gradient) if gradient.ndim > 1 else gradient
             kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(kept.flatten())
         return measures | {kind: torch.cat(parts) for kind, parts in kinds.items()}

@@ -1,36 +1,57 @@
-"""Recomputing only as many layers as the device's memory requires."""
+"""Computing layers again in the backward pass: all, or only as many as the device's memory requires."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch.utils.checkpoint import checkpoint
 
 from hybridrl.engine import logprobs
-from hybridrl.engine.fsdp import shards
+from hybridrl.engine.device import local
 from hybridrl.engine.hf.agreement import probe_rows
+from hybridrl.engine.hf.mixing import MIXER, mixing
+from hybridrl.engine.hf.parts import blocks, language_part
 from hybridrl.engine.hf.token_model import TokenModel
 from hybridrl.engine.packing import Row
+
+
+def recompute_layers(model: Any) -> None:
+    """transformers' own switch works only in training mode, which would turn on dropout and routers' noise."""
+    for layer in blocks(model):
+        layer.forward, layer.recomputes = partial(_recomputed, layer, layer.forward), True  # type: ignore[assignment]
+
+
+def _recomputed(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (layer.recomputes and torch.is_grad_enabled()):
+        return forward(*args, **kwargs)
+    mixer = MIXER.get()
+
+    def run(*args: Any) -> Any:
+        with mixing(mixer):
+            return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
 class Recomputation:
     """Made before the model is told to recompute, since it measures what the layers keep."""
 
     def __init__(self, module: TokenModel, reset: Callable[[], None]) -> None:
-        self._layers = [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._layers = blocks(language_part(module.model))
         self._per_token = _largest_layer(module, self._layers, reset)
         vocab, hidden = module.model.get_input_embeddings().weight.shape
         self._state = 4 * hidden
-        gradients = sum(shards.local(p).nbytes for p in module.parameters() if p.requires_grad)
+        gradients = sum(local(p).nbytes for p in module.parameters() if p.requires_grad)
         # The output layer's logits, and the whole weights and gradients of both ends of the model.
         self._fixed = gradients + 4 * (logprobs.KEPT + 4 * logprobs.ACCELERATOR_CHUNK) + 16 * vocab * hidden
         self.kept = 0
 
     @staticmethod
     def serves(module: TokenModel) -> bool:
-        """Whether the number of tokens tells what a pass needs. Images, padded attention and whole logits add more."""
-        return module.packed and not module.vision and (module.chunked_head or module.head != "tokens")
+        """Whether the number of tokens tells what a pass needs. Padded attention and whole logits add more."""
+        return module.packed and (module.chunked_head or module.head != "tokens")
 
     def fit(self, tokens: int, free: int) -> None:
         """Collective. The last layers keep their activations in half of what a pass that recomputes all would leave."""
@@ -40,7 +61,7 @@ class Recomputation:
         dist.all_reduce(count, dist.ReduceOp.MIN)  # Under Ulysses, a layer that is computed again communicates.
         self.kept = int(count)
         for number, each in enumerate(reversed(self._layers)):
-            each.gradient_checkpointing = number >= self.kept
+            each.recomputes = number >= self.kept  # type: ignore[assignment]
 
 
 def _largest_layer(module: TokenModel, layers: list[Any], reset: Callable[[], None]) -> float:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from hybridrl.config.sections.model import FSDPConfig
 from hybridrl.engine.fsdp.layout import shard_mesh
-from hybridrl.engine.hf.vision import language_part
+from hybridrl.engine.hf.parts import language_part
 
 
 def shard(root: nn.Module, model: Any, fsdp: FSDPConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -70,10 +70,6 @@ def reset(root: nn.Module) -> None:
 def sync_replicas(root: nn.Module, wanted: bool) -> None:
     if isinstance(root, FSDPModule):
         root.set_requires_all_reduce(wanted)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:

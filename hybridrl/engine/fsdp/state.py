@@ -5,8 +5,9 @@ would pickle anything else: the optimizer's counters have a file of their own.
 """
 
 import contextlib
+import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hybridrl.engine.hf.model import distinct_weights
+from hybridrl.engine.hf.parts import text_only_name, tower
 from hybridrl.engine.safe_pickle import check_metadata
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import serialization
 
+_EXPERTS_ADAPTER = re.compile(r"\.experts(\.base_layer)*\.lora_")
 _OPTIMIZER_FILE = "optimizer.safetensors"
 _FORMAT: dict[str, Any] = {"kind": "FSDP2 optimizer", "version": 1}
 
@@ -29,7 +32,7 @@ _writer_groups: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDicti
 
 
 def save(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str, background: bool) -> Callable[[], None]:
-    tensors = _weights(model) | _random_states()
+    tensors = {f"model.{name}": weight.detach() for name, weight in _weights(model).items()} | _random_states()
     record = _take_apart(model, optimizer, tensors) if optimizer else None
     Path(path).mkdir(parents=True, exist_ok=True)
     group = None
@@ -56,7 +59,8 @@ def load(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str) -
     reader = StateReader(path)
     if not Path(path, _OPTIMIZER_FILE).is_file():
         raise HybridRLError(f"{Path(path, _OPTIMIZER_FILE)} is missing. If Megatron saved this, only it can resume.")
-    tensors = _weights(model)
+    names = _saved_names(model, reader.shapes)
+    tensors = {f"model.{name}": weight.detach() for name, weight in names.items()}
     saved = {(key, shape) for key, shape in reader.shapes.items() if key.startswith("model.")}
     if differing := saved ^ {(key, tensor.shape) for key, tensor in tensors.items()}:
         raise HybridRLError(f"{path} holds another model: they differ in {min(differing)[0].removeprefix('model.')}.")
@@ -66,7 +70,7 @@ def load(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str) -
         record = serialization.load(Path(path, _OPTIMIZER_FILE), **_FORMAT)
         if (theirs := record and record["class"]) != (ours := type(optimizer).__name__):
             raise HybridRLError(f"{path} holds the state of {theirs or 'no optimizer'}, and this run uses {ours}.")
-        _put_together(model, optimizer, record, tensors)
+        _put_together(names, optimizer, record, tensors)
     with _first_failure():
         dcp.load(tensors | random, storage_reader=reader)
     for key, state in random.items():
@@ -98,7 +102,22 @@ def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
     """Under LoRA only those that learn: the rest is in the base model's files."""
     weights = dict(distinct_weights(model))
     lora = any(".lora_" in name for name in weights)
-    return {f"model.{name}": weight.detach() for name, weight in weights.items() if weight.requires_grad or not lora}
+    return {name: weight for name, weight in weights.items() if weight.requires_grad or not lora}
+
+
+def _saved_names(model: nn.Module, keys: Collection[str]) -> dict[str, torch.Tensor]:
+    """The weights under the names that a state has for them.
+
+    It may be that of a multimodal model's language part alone, or lack adapters on fused experts. What it lacks of those
+    stays as the run began, which computes the same.
+    """
+    weights = _weights(model)
+    if not any(f"model.{name}" in keys for name in weights if name != text_only_name(name)):
+        unsaved = {name for name in tower(model) if f"model.{name}" not in keys}
+        weights = {text_only_name(name): weight for name, weight in weights.items() if name not in unsaved}
+    if not any(_EXPERTS_ADAPTER.search(key) for key in keys):
+        weights = {name: weight for name, weight in weights.items() if not _EXPERTS_ADAPTER.search(name)}
+    return weights
 
 
 def _generators() -> dict[str, Any]:
@@ -136,12 +155,12 @@ def _take_apart(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dic
 
 
 def _put_together(
-    model: nn.Module, optimizer: torch.optim.Optimizer, record: dict[str, Any], tensors: dict[str, torch.Tensor]
+    weights: dict[str, Any], optimizer: torch.optim.Optimizer, record: dict[str, Any], tensors: dict[str, torch.Tensor]
 ) -> None:
     """Give the optimizer its small values, and moments that are also added to `tensors` to be filled."""
     optimizer.state.clear()
     for name, saved in record["states"].items():
-        weight = model.get_parameter(name)
+        weight = weights[name]
         state = optimizer.state[weight]
         for key in saved["moments"]:
             state[key] = tensors[f"optimizer.{key}.{name}"] = torch.zeros_like(weight)

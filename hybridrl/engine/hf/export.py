@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, rename_source_key, revert_weight_conversion
 
-from hybridrl.engine.hf.model import parameters_on_meta
+from hybridrl.engine.hf.model import model_class, parameters_on_meta
 from hybridrl.errors import HybridRLError
 from hybridrl.transport.buckets import Weights, drain
 from hybridrl.transport.files import write_files
@@ -27,10 +27,7 @@ def checkpoint_names(hf_config: Any, stream: Weights) -> Iterator[tuple[str, tor
         return iter(stream)
     if (key := hf_config.to_json_string(use_diff=False)) not in _architectures:
         with parameters_on_meta():
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), trust_remote_code=False)
-        if type(model.config) is not type(hf_config):  # The text part of a larger model, whose files prefix its names.
-            model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
-        _architectures[key] = model
+            _architectures[key] = model_class(hf_config, "tokens").from_config(copy.deepcopy(hf_config))
     return _as_stored(_architectures[key], stream)
 
 
@@ -56,10 +53,10 @@ def _as_stored(model: Any, stream: Weights) -> Iterator[tuple[str, torch.Tensor]
     yield from revert_weight_conversion(model, open_ended).items()
 
 
-def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) -> None:
+def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool, unread: Weights = ()) -> None:
     """Write a folder that `from_pretrained` loads. `model` gives only the architecture, and may have no weights.
 
-    Making the stream is collective, so every rank calls this, and one `writes`.
+    Making the stream is collective, so every rank calls this, and one `writes`. `unread` goes into the files as it is.
     """
     if not writes:
         return drain(stream)
@@ -67,4 +64,4 @@ def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool) 
     model.save_pretrained(folder, state_dict={})  # The configs, and the model's own code if it has any.
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()
-    write_files(_as_stored(model, stream), folder, FILE_BYTES)
+    write_files(chain(_as_stored(model, stream), unread), folder, FILE_BYTES)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hybridrl.engine.hf.attention import Attend, LayerSpec, layer_window
+from hybridrl.engine.hf.mixing import MIXER, layer_window
 from hybridrl.engine.kernels import cpu_layers
+from hybridrl.engine.tree.attention import LayerSpec
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -48,13 +49,13 @@ def _mlp(self: Any, x: torch.Tensor) -> torch.Tensor:
     return self.down_proj(cpu_layers.Gate.apply(self.gate_proj(x), self.up_proj(x)))
 
 
-def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, attend: Attend, **_: Any) -> Any:
+def _attention(self: Any, hidden_states: torch.Tensor, position_embeddings: Any, **_: Any) -> Any:
     x, (cos, sin) = hidden_states.squeeze(0), (part.transpose(0, 1) for part in position_embeddings)
     q, k, v = (linear(x).unflatten(1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj))
     if hasattr(self, "q_norm"):
         q, k = self.q_norm(q), self.k_norm(k)
     spec = LayerSpec(self.layer_idx, self.scaling, layer_window(self.config, self.layer_idx))
-    attended = attend(_Rotate.apply(q, cos, sin), _Rotate.apply(k, cos, sin), v, spec)
+    attended = MIXER.get().attend(_Rotate.apply(q, cos, sin), _Rotate.apply(k, cos, sin), v, spec)
     return self.o_proj(attended.flatten(1)).unsqueeze(0), None
 
 

@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,22 @@ import torch.distributed as dist
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from hybridrl.config.sections.model import ModelConfig, TrainedModelConfig
+from hybridrl.data.processor import is_multimodal
+from hybridrl.engine.hf.four_bits import load_bitsandbytes
+from hybridrl.engine.hf.parts import fused_experts, standing_in, text_only_name, tower
 from hybridrl.errors import ConfigError, import_extra
 
 _ADAPTER, _PREFIX, _FILE = "default", "base_model.model.", "adapter_model.safetensors"
+
+
+def load_peft() -> Any:
+    if find_spec("bitsandbytes"):  # PEFT would import it.
+        load_bitsandbytes()
+    return import_extra("peft", "lora")
 
 
 def rewrites_base(config: ModelConfig) -> bool:
@@ -25,7 +38,7 @@ def rewrites_base(config: ModelConfig) -> bool:
     if not (path := config.get("lora_adapter_path")):
         return False
     try:
-        start = import_extra("peft", "lora").LoraConfig.from_pretrained(path).init_lora_weights
+        start = load_peft().LoraConfig.from_pretrained(path).init_lora_weights
     except (ValueError, OSError):  # `Lora` reports it.
         return False
     return start not in (True, False, "gaussian", "eva", "orthogonal")
@@ -35,7 +48,7 @@ class Lora:
     """Puts adapters into `model`, in place, and freezes all else but a value head. `initial` has their values."""
 
     def __init__(self, model: Any, config: TrainedModelConfig) -> None:
-        peft = import_extra("peft", "lora")
+        peft = load_peft()
         head = vars(model)["_modules"].pop("score", None)  # Hidden from PEFT, which would adapt or wrap it.
         try:
             if config.lora_adapter_path:
@@ -44,17 +57,21 @@ class Lora:
                 self.config = peft.LoraConfig(
                     r=config.lora_rank,
                     lora_alpha=config.lora_alpha,
-                    target_modules=config.target_modules,
+                    **_targets(model, config, peft),
                     exclude_modules=config.exclude_modules,
                     fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
                 )
             self.config.lora_dropout, self.config.inference_mode = 0.0, False
             self.config.base_model_name_or_path = config.path
-            if self.config.use_dora or self.config.lora_bias or self.config.target_parameters:
-                raise ValueError("only plain LoRA on linear layers is supported")
+            if self.config.use_dora or self.config.lora_bias:
+                raise ValueError("only plain LoRA is supported")
             self.config.modules_to_save = None
             self.config.task_type = None
+            in_full = self.config.target_modules
             peft.inject_adapter_in_model(self.config, model)
+            if self.config.target_parameters and config.target_modules == "all-linear" and not config.lora_adapter_path:
+                # PEFT shortens the names, and on loading would take `gate_proj` for the experts' too, at twice the rank.
+                self.config.target_modules = in_full
         except (ValueError, OSError) as error:
             raise ConfigError(f"LoRA (target_modules, lora_adapter_path) does not fit {config.path}: {error}") from None
         self.layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
@@ -63,6 +80,18 @@ class Lora:
                 raise ConfigError(
                     f"target_modules: adapters on embeddings or the output layer ({name}) are not supported."
                 )
+        # By the plain name of the weight that each adds to.
+        self._adapters = {
+            plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
+            for name, layer in self.layers.items()
+        }
+        wrappers = [layer for layer in self.layers.values() if hasattr(layer, "parameter_name")]
+        for layer in wrappers:
+            layer.forward = partial(_with_delta, layer)
+        self.makes_weights = bool(wrappers)
+        # Servers have kernels for adapters on the linear layers of attention and MLPs.
+        has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.modules())
+        self.suits_servers = not (wrappers or has_convolutions or is_multimodal(model.config))
         if head is not None:
             model.score = head
         writes = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
@@ -72,13 +101,10 @@ class Lora:
         vars(model).pop("peft_config", None)
         model._hf_peft_config_loaded = False
         self._shapes = {name: model.get_parameter(name).shape for name in self.saved_names}
-        self._start = config.lora_adapter_path
+        self._start, self._on_tower = config.lora_adapter_path, set(tower(model))
 
     def initial(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Collective. Whole tensors, drawn from the first rank's seed, so that the layout does not change them."""
-        if self._start:
-            yield from self.read(_local_folder(self._start))
-            return
         seed = [torch.initial_seed()]
         dist.broadcast_object_list(seed)
         generator = torch.Generator().manual_seed(seed[0])
@@ -88,6 +114,8 @@ class Lora:
                 yield name, torch.empty(shape).uniform_(-bound, bound, generator=generator)
             elif ".lora_B." in name:
                 yield name, torch.zeros(shape)
+        if self._start:
+            yield from self.read(_local_folder(self._start))
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -103,20 +131,15 @@ class Lora:
 
     def changes(self, name: str) -> bool:
         """Whether training changes the merged form of this weight."""
-        return name in self.saved_names or name.removesuffix(".base_layer.weight") in self.layers
+        return name in self.saved_names or plain_name(name) in self._adapters
 
-    def merged(
-        self, name: str, weight: torch.Tensor, whole: Callable[[torch.Tensor], torch.Tensor]
-    ) -> tuple[str, torch.Tensor] | None:
-        """A weight under its name in the plain model, with its adapter added; None for the adapter's own tensors."""
-        if ".lora_" in name:
-            return None
-        tensor = whole(weight)
-        layer = self.layers.get(name.removesuffix(".base_layer.weight"))
-        if layer is not None and layer.scaling[_ADAPTER]:
-            delta = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
-            tensor = tensor.add(delta.T if layer.fan_in_fan_out else delta, alpha=layer.scaling[_ADAPTER])
-        return plain_name(name), tensor
+    def merged(self, name: str, weight: torch.Tensor, whole: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """A whole weight, with its adapter added."""
+        layer = self._adapters.get(plain_name(name))
+        if layer is None or not layer.scaling[_ADAPTER]:
+            return weight
+        factors = (whole(each[_ADAPTER].weight).float() for each in (layer.lora_A, layer.lora_B))
+        return _plus_delta(layer, weight.float(), *factors)
 
     def json(self) -> dict[str, Any]:
         return json.loads(json.dumps(self.config.to_dict(), default=sorted))
@@ -129,17 +152,72 @@ class Lora:
         if not (folder / _FILE).is_file():
             raise ConfigError(f"{folder} has no {_FILE}; an adapter saved as a pickle is not read.")
         with safe_open(folder / _FILE, "pt") as saved:
-            if odd := set(saved.keys()) ^ set(self.saved_names.values()):
+            held = set(saved.keys())
+            keys = {name: key if key in held else text_only_name(key) for name, key in self.saved_names.items()}
+            keys = {name: key for name, key in keys.items() if key in held or name not in self._on_tower}
+            if odd := held ^ set(keys.values()):
                 raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
-            for name, key in self.saved_names.items():
+            for name, key in keys.items():
                 if tuple(saved.get_slice(key).get_shape()) != self._shapes[name]:
                     raise ConfigError(f"The adapter in {folder} does not fit the model: {key} has another shape.")
-            for name, key in self.saved_names.items():
+            for name, key in keys.items():
                 yield name, saved.get_tensor(key)
 
 
+def _targets(model: Any, config: TrainedModelConfig, peft: Any) -> dict[str, Any]:
+    """PEFT's own `all-linear` takes routers, and fused experts in some families only."""
+    modules, experts = config.target_modules, fused_experts(model)
+    if modules == "all-linear":
+        modules = [name for name, module in model.named_modules() if _takes_adapter(model, name, module, peft)]
+    else:
+        experts = [name for name in experts if _is_named(name, modules)]
+    excluded = config.exclude_modules or []
+    experts = [name for name in experts if not any(_is_named(x, excluded) for x in (name, name.rpartition(".")[0]))]
+    parameters = experts if config.target_parameters is None else config.target_parameters
+    return {"target_modules": modules, "target_parameters": parameters or None}
+
+
+def _is_named(name: str, names: str | list[str]) -> bool:
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, name))
+    return any(f".{name}".endswith(f".{each}") for each in names)
+
+
+def _takes_adapter(model: Any, name: str, module: nn.Module, peft: Any) -> bool:
+    if not isinstance(module, nn.Linear) or module is model.get_output_embeddings():
+        return isinstance(module, Conv1D)
+    try:  # It refuses those that Mamba's fused kernel would go past.
+        peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, name.rpartition(".")[2])
+        # Some routers and grouped projections are linear layers only by their class.
+        return module(module.weight.new_empty(1, 1, module.in_features)).shape == (1, 1, module.out_features)
+    except (ValueError, RuntimeError, AttributeError, TypeError):
+        return False
+
+
+def _plus_delta(layer: Any, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """For experts, PEFT stacks A by expert and then rank, and B the other way round."""
+    transposed = layer.fan_in_fan_out
+    if weight.ndim == 3:
+        a, b = a.unflatten(0, (len(weight), -1)), b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+        transposed = getattr(layer.get_base_layer(), "is_transposed", False)
+    add = torch.baddbmm if weight.ndim == 3 else torch.addmm
+    return add(weight, *((a.mT, b.mT) if transposed else (b, a)), alpha=layer.scaling[_ADAPTER])
+
+
+def _with_delta(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT would register a parametrization in each call, which takes the weight from under FSDP."""
+    place = layer.get_base_layer(), layer.parameter_name
+    weight = getattr(*place)
+    if layer.scaling[_ADAPTER]:
+        weight = _plus_delta(
+            layer, weight, *(x[_ADAPTER].weight.to(weight.dtype) for x in (layer.lora_A, layer.lora_B))
+        )
+    with standing_in({place: weight}):
+        return layer.base_layer(*args, **kwargs)
+
+
 def plain_name(name: str) -> str:
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 def _saved_name(name: str) -> str:

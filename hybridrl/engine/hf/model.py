@@ -16,7 +16,8 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from hybridrl.config.sections.model import ATTENTION_OVERRIDES, ATTENTIONS, ModelConfig
-from hybridrl.data.processor import takes_images
+from hybridrl.data.errors import first_line
+from hybridrl.data.processor import is_multimodal
 from hybridrl.engine.base import Head
 from hybridrl.engine.hf.seq2seq import is_seq2seq, untie_output_layer
 from hybridrl.engine.hf.stored_weights import StoredWeights, weight_files
@@ -24,9 +25,11 @@ from hybridrl.errors import ConfigError, HybridRLError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
+_ROPE_SETS = ("factor", "mscale")
+
 
 def load_model_config(model: ModelConfig) -> Any:
-    """The model's config with the user's overrides, and without dropout, which would make old and new policy differ."""
+    """The model's config with the user's overrides."""
     try:
         config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -39,13 +42,22 @@ def load_model_config(model: ModelConfig) -> Any:
         if not hasattr(config, key):
             raise ConfigError(f"override_config: {model.path} has no {key!r}.{did_you_mean(key, config.to_dict())}")
         setattr(config, key, value)
-    for part in (config, config.get_text_config(), config.vision_config if takes_images(config) else config):
-        for key, value in vars(part).items():
-            if isinstance(value, float) and key.endswith(
-                ("dropout", "pdrop", "dropout_prob", "dropout_rate", "layerdrop", "jitter_noise")
-            ):
-                setattr(part, key, 0.0)
+    if (limit := long_rope_limit(config)) and (model.longest_sequence or 0) > limit:
+        # Or a sequence's earlier tokens would be read anew once it crosses that length. vLLM does the same.
+        for rope in _long_ropes(config):
+            rope.update({f"short_{name}": rope[f"long_{name}"] for name in _ROPE_SETS if f"long_{name}" in rope})
     return config
+
+
+def _long_ropes(config: Any) -> list[dict[str, Any]]:
+    ropes = vars(config.get_text_config()).get("rope_parameters") or {}
+    return [x for x in (ropes, *ropes.values()) if isinstance(x, dict) and x.get("rope_type") == "longrope"]
+
+
+def long_rope_limit(config: Any) -> int | None:
+    """Beyond so many tokens in any row, LongRoPE turns a whole batch by other factors. None if there is one set."""
+    two = [x for x in _long_ropes(config) if any(x.get(f"short_{n}") != x.get(f"long_{n}") for n in _ROPE_SETS)]
+    return min((rope["original_max_position_embeddings"] for rope in two), default=None)
 
 
 def plain_attention(config: Any, asked: str | None = None) -> str | None:
@@ -95,7 +107,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Its report of missing weights is ours to judge, below.
     try:
-        loaded, report = _model_class(config, head).from_pretrained(
+        loaded, report = model_class(config, head).from_pretrained(
             model.path,
             config=config,
             dtype=dtype,
@@ -110,14 +122,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
     require_all_weights(loaded, model.path, set(report["missing_keys"]), head)
     if report["missing_keys"]:
         nn.init.zeros_(loaded.score.weight)
-    return _without_dropout(loaded)
-
-
-def _without_dropout(model: Any) -> Any:
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-    return model
+    return loaded
 
 
 def classifies_tokens(config: Any) -> bool:
@@ -125,11 +130,17 @@ def classifies_tokens(config: Any) -> bool:
     return any(name.endswith("ForTokenClassification") for name in config.architectures or ())
 
 
-def _model_class(config: Any, head: Head) -> Any:
-    if head != "score" and (takes_images(config) or is_seq2seq(config)):
+def model_class(config: Any, head: Head) -> Any:
+    if head != "score" and (is_multimodal(config) or is_seq2seq(config)):
         return _conditional_class(config, head)
-    if head == "tokens":
+    if head == "tokens" and (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")):
         return AutoModelForCausalLM
+    if head == "tokens":
+        if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+            raise HybridRLError(
+                f"{config.name_or_path} is a {config.model_type} model, which does not continue a text."
+            )
+        return transformers.AutoModelForImageTextToText
     if head == "score" and classifies_tokens(config):
         return transformers.AutoModelForTokenClassification
     if head == "score" or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -141,7 +152,7 @@ def _model_class(config: Any, head: Head) -> Any:
 
 def _conditional_class(config: Any, head: Head) -> Any:
     """For a model that reads images, or has an encoder."""
-    auto = transformers.AutoModelForImageTextToText if takes_images(config) else transformers.AutoModelForSeq2SeqLM
+    auto = transformers.AutoModelForImageTextToText if is_multimodal(config) else transformers.AutoModelForSeq2SeqLM
     if head == "tokens":
         return auto
     # Under a name of its own: transformers' classifier of the family, if there is one, has no value for each token.
@@ -175,7 +186,7 @@ def meta_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
     if built.can_generate():
         with suppress(OSError):
             built.generation_config = GenerationConfig.from_pretrained(model.path)
-    return _without_dropout(built.eval())
+    return built.eval()
 
 
 @contextmanager
@@ -193,21 +204,19 @@ def _build(model: ModelConfig, dtype: torch.dtype, head: Head) -> Any:
     config = load_model_config(model)
     if head == "values":
         config.num_labels = 1
-    cls, options = _model_class(config, head), {"attn_implementation": plain_attention(config, model.attention)}
-    if hasattr(cls, "from_config"):
-        built = cls.from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code, **options)
-    else:
-        built = cls._from_config(config, dtype=dtype, **options)
+    cls, options = model_class(config, head), {"attn_implementation": plain_attention(config, model.attention)}
+    try:
+        if hasattr(cls, "from_config"):
+            built = cls.from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code, **options)
+        else:
+            built = cls._from_config(config, dtype=dtype, **options)
+    except (ImportError, ValueError) as error:
+        raise HybridRLError(f"Cannot build the model {model.path!r}: {first_line(error)}") from None
     untie_output_layer(built)
     for name, tensor in distinct_weights(built):  # As `from_pretrained` would.
         if any(re.search(pattern, name) for pattern in built._keep_in_fp32_modules_strict or ()):
             tensor.data = tensor.data.float()
     return built
-
-
-def recompute_layers(model: Any) -> None:
-    # The method's name depends on the version of transformers.
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
 
 def distinct_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

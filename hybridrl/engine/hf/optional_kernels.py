@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from hybridrl.engine.hf.attention import LayerSpec
-from hybridrl.engine.hf.sequences import Sequences
-from hybridrl.engine.packing import Stream
+from hybridrl.engine.tree.attention import Flash, LayerSpec
 
 LIGER = "liger"
 # The module that each is called through, and the package that has it.
@@ -42,24 +40,20 @@ def unsupported_reason(kernel: str, device: torch.device, dtype: torch.dtype) ->
     return None
 
 
-class FlashTreeAttention:
-    """What `TreeAttention` computes, in one call of a FlashAttention package."""
+def flash_package(kernel: str) -> Flash:
+    function = importlib.import_module(_SOURCES[kernel][0]).flash_attn_varlen_func
 
-    def __init__(self, kernel: str, stream: Stream) -> None:
-        self._function = importlib.import_module(_SOURCES[kernel][0]).flash_attn_varlen_func
-        self._stream = stream
-        self._sequences: Sequences | None = None
-
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
-        self._sequences = self._sequences or Sequences(self._stream, q.device)
-        attended = self._function(
-            *self._sequences.arguments(q, k, v),
+    def attend(arguments: tuple[Any, ...], spec: LayerSpec) -> torch.Tensor:
+        attended = function(
+            *arguments,
             softmax_scale=spec.scale,
             causal=True,
             window_size=(-1, -1) if spec.window is None else (spec.window - 1, 0),
             softcap=spec.softcap or 0.0,
         )
-        return (attended[0] if isinstance(attended, tuple) else attended)[..., : v.shape[-1]]
+        return attended[0] if isinstance(attended, tuple) else attended
+
+    return attend
 
 
 def apply_liger(model: Any) -> Callable[[], None]:

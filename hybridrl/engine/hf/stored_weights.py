@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,20 @@ def _rows(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
     return tensor if rows == _ALL else tensor[rows]
 
 
+def unread_weights(model: Any, files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Layers of multi-token prediction, which transformers leaves in the files. Some families number them on."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    more = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
+    patterns = [
+        r"(^|\.)mtp[._]",
+        *(rf"^model\.(language_model\.)?layers\.{depth + i}\." for i in range(more if depth else 0)),
+    ]
+    if any(re.search(patterns[0], name) for name in model.state_dict()):
+        return
+    for file in files:
+        yield from ((key, x.read(_ALL)) for key, x in _contents(file).items() if re.search("|".join(patterns), key))
+
+
 @dataclass
 class _Conversion:
     """One of transformers' converters, with the stored tensors that each of its patterns takes."""
@@ -125,6 +140,7 @@ class StoredWeights:
                 raise HybridRLError(
                     f"{Path(files[0]).parent} has {name} of shape {shape}, where {tuple(wanted[name].shape)} is needed."
                 )
+        self.files = files
         self.transforms = [each for each in transforms if each.was_used()]
         tied: dict[int, list[str]] = {}
         for name, tensor in wanted.items():

@@ -12,13 +12,15 @@ from torch.distributed import ProcessGroup
 from hybridrl.data.processor import Processor
 from hybridrl.engine.base import ROUTING, Head
 from hybridrl.engine.device import to_device
-from hybridrl.engine.hf import attention, seq2seq
-from hybridrl.engine.hf.optional_kernels import FlashTreeAttention
+from hybridrl.engine.hf import mixing, seq2seq
+from hybridrl.engine.hf.optional_kernels import flash_package
+from hybridrl.engine.hf.parts import arguments_of, language_part
 from hybridrl.engine.hf.routing import FREE, Routers
-from hybridrl.engine.hf.ulysses import SequenceShard
-from hybridrl.engine.hf.vision import Vision, language_part
+from hybridrl.engine.hf.vision import Sight, Vision
 from hybridrl.engine.logprobs import LogitMap, Readout, Softmax, exact_kl, token_log_probs
 from hybridrl.engine.packing import Row, pack_rows
+from hybridrl.engine.tree.mixer import Mixer, TreeMixer
+from hybridrl.engine.tree.ulysses import SequenceShard, ShardMixer
 from hybridrl.errors import HybridRLError
 
 
@@ -27,6 +29,8 @@ class _Layout(NamedTuple):
     paths: list[np.ndarray]  # Where each row's tokens lie among the flattened tokens of the micro-batch.
     size: int  # How many those are.
     stretch: SequenceShard | None = None  # The part of them that `inputs` holds, if not all.
+    mixer: Mixer | None = None
+    sight: Sight | None = None
 
 
 class TokenModel(nn.Module):
@@ -50,15 +54,17 @@ class TokenModel(nn.Module):
         self.routers = Routers(model)
         self.vision = Vision(model, processor) if processor else None
         self.is_seq2seq = head != "score" and seq2seq.is_seq2seq(model.config)
-        self._plain_attention = model.config._attn_implementation
+        self._plain_attention = language_part(model).config._attn_implementation
         # An encoder reads in both directions and pools in its own way, so only its own forward will do.
         self.is_encoder = head != "tokens" and not hasattr(model, "score")
         if head == "values" and self.is_encoder:
             raise HybridRLError(f"A critic must be a causal model, and {model.name_or_path} is not.")
 
     def set_attention(self, packed: bool, flash: str | None = None) -> None:
-        implementation = attention.IMPLEMENTATION if packed else flash or self._plain_attention
-        language_part(self.model).set_attn_implementation(implementation)
+        if packed:
+            mixing.plug(self.model)
+        else:
+            language_part(self.model).set_attn_implementation(flash or self._plain_attention)
         self.packed, self.flash = packed, flash
 
     def forward(
@@ -76,14 +82,23 @@ class TokenModel(nn.Module):
         The ranks of `group` have the same rows, split their tokens, and all get the whole outputs.
         """
         layout = self._lay_out(rows, group)
-        inputs, paths, _, stretch = layout
+        self.routers.replay(self._routes(rows, layout) if replay else None)
+        with (
+            mixing.mixing(layout.mixer),
+            self.vision.showing(layout.sight, not self.packed) if self.vision else nullcontext(),
+        ):
+            return self._outputs(rows, layout, width, outputs, other)
+
+    def _outputs(
+        self, rows: Sequence[Row], layout: _Layout, width: int, outputs: Sequence[str], other: Readout | None
+    ) -> dict[str, Any]:
+        inputs, paths, stretch = layout.inputs, layout.paths, layout.stretch
         sources = np.concatenate([path[r.prompt_length - 1 + r.scored] for r, path in zip(rows, paths, strict=True)])
         targets = np.concatenate([row.tokens[row.prompt_length + row.scored] for row in rows])
         slots = np.concatenate([i * width + row.scored for i, row in enumerate(rows)])
         if stretch:
             own = stretch.holds(sources)
             sources, targets, slots = sources[own] - stretch.start, targets[own], slots[own]
-        self.routers.replay(self._routes(rows, layout) if replay else None)
         if "readout" in outputs:
             return {"readout": self._readout(self._hidden(inputs), sources)}
         names = [name for name in outputs if name != ROUTING]
@@ -112,33 +127,33 @@ class TokenModel(nn.Module):
     def _lay_out(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
         if self.is_seq2seq:
             return _Layout(*seq2seq.lay_out(self.model, rows))
-        inputs, paths, size, stretch = layout = self._lay_out_tokens(rows, group)
-        if self.vision:
-            features, sources, positions = self.vision.lay_out(rows, paths, size)
-            if stretch:
-                sources, positions = stretch.cut(sources, -1), stretch.cut(positions, positions.max())
-            inputs.update(self.vision.inputs(inputs.pop("input_ids"), features, sources, positions))
-        return layout
+        return self._as_stream(rows, group) if self.packed else self._padded(rows)
 
-    def _lay_out_tokens(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
-        if self.packed:
-            stream = pack_rows(rows, self.share_prefixes)
-            tokens, positions = stream.tokens, stream.positions
-            attend: attention.Attend
-            attend = FlashTreeAttention(self.flash, stream) if self.flash else attention.TreeAttention(stream)
-            if stretch := SequenceShard(group, len(tokens)) if group else None:
-                # Some rotary embeddings scale with the furthest position, so padding shows it to every rank.
-                tokens, positions = stretch.cut(tokens, 0), stretch.cut(positions, positions.max())
-                attend = stretch.around(attend)
-            inputs = {"input_ids": self._tensor(tokens[None]), "position_ids": self._tensor(positions[None])}
-            return _Layout(inputs | {"attend": attend}, stream.paths, len(stream.tokens), stretch)
+    def _as_stream(self, rows: Sequence[Row], group: ProcessGroup | None) -> _Layout:
+        stream = pack_rows(rows, self.share_prefixes)
+        tokens, positions, size = stream.tokens, stream.positions, len(stream.tokens)
+        sight = self.vision.see(rows, stream.paths, size) if self.vision else None
+        flash = flash_package(self.flash) if self.flash else None
+        mixer: Mixer = TreeMixer(stream, flash, self.vision.two_way(sight) if self.vision else None)
+        if stretch := SequenceShard(group, size) if group else None:
+            # Some rotary embeddings scale with the furthest position, so padding shows it to every rank.
+            tokens, positions = stretch.cut(tokens, 0), stretch.cut(positions, positions.max())
+            mixer = ShardMixer(mixer, stretch)
+            if sight:
+                coordinates = None if sight.positions is None else stretch.cut(sight.positions, sight.positions.max())
+                sight = sight._replace(sources=stretch.cut(sight.sources, -1), positions=coordinates)
+        inputs = {"input_ids": self._tensor(tokens[None]), "position_ids": self._tensor(positions[None])}
+        return _Layout(inputs, stream.paths, size, stretch, mixer, sight)
+
+    def _padded(self, rows: Sequence[Row]) -> _Layout:
         # Padding on the right is invisible to any causal model, recurrent ones too.
         lengths = np.array([len(row.inputs) for row in rows])
         columns = np.arange(lengths.max())
         ids = self._tensor(np.stack([np.pad(row.inputs, (0, len(columns) - len(row.inputs))) for row in rows]))
         mask = self._tensor(columns < lengths[:, None]).long()
         paths = [i * len(columns) + columns for i in range(len(rows))]
-        return _Layout({"input_ids": ids, "attention_mask": mask}, paths, ids.numel())
+        sight = self.vision.see(rows, paths, ids.numel()) if self.vision else None
+        return _Layout({"input_ids": ids, "attention_mask": mask}, paths, ids.numel(), sight=sight)
 
     def _routes(self, rows: Sequence[Row], layout: _Layout) -> torch.Tensor | None:
         """The experts to replay at each token of the inputs, if any row has some."""
@@ -155,7 +170,11 @@ class TokenModel(nn.Module):
     def _hidden(self, inputs: dict[str, Any]) -> torch.Tensor:
         if self.is_seq2seq:
             return seq2seq.decoder_states(self.model, inputs).flatten(0, 1)
-        return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        if self.head != "tokens":
+            return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        # Some models scale or transform their last states before the output layer.
+        args, _ = arguments_of(self.model.get_output_embeddings(), lambda: self.model(**inputs, use_cache=False))
+        return args[0].flatten(0, 1)
 
     def _readout(self, hidden: torch.Tensor, sources: np.ndarray) -> Readout:
         layer = self.model.get_output_embeddings() if self.head == "tokens" else self.model.score

@@ -14,7 +14,8 @@ typedef struct {
     const real *q, *k, *v;
     real *out;
     float *log_sums;
-    const i64 *positions, *ends;
+    const i64 *positions, *ends, *horizons;  // A token's horizon is the last one that it sees, usually itself.
+    const float *sinks;                      // For each head, or NULL.
     i64 tokens, kv_heads, group, k_size, v_size, window;
     double scale;
 } Layer;
@@ -50,9 +51,9 @@ static void begin(Task *t, const Layer *l, i64 head, i64 start) {
     for (i64 i = 0; i < ROWS; i++) {
         i64 row = start + MIN(i, t->count - 1), token = row / l->group;
         t->at[i] = (token * l->kv_heads + head) * l->group + row % l->group;
-        t->token[i / LANES][i % LANES] = token, t->position[i / LANES][i % LANES] = l->positions[token];
+        t->token[i / LANES][i % LANES] = l->horizons[token], t->position[i / LANES][i % LANES] = l->positions[token];
     }
-    t->first = start / l->group, t->last = (start + t->count - 1) / l->group;
+    t->first = start / l->group, t->last = l->horizons[(start + t->count - 1) / l->group];
 }
 
 // Up to KEYS more of the first query's ancestors and the queries' own tokens. It steps over all other subtrees.
@@ -103,6 +104,8 @@ static void attend(const Layer *l, i64 head, i64 start) {
     gather(q, l->q, t.at, t.count, ROWS, l->k_size, l->scale), transpose(q_t, q, l->k_size);
     memset(out, 0, sizeof out);
     for (int w = 0; w < VECTORS; w++) top[w] = all(-1e30f), mass[w] = all(0);
+    for (i64 i = 0; l->sinks && i < ROWS; i++)
+        top[i / LANES][i % LANES] = l->sinks[t.at[i] % (l->kv_heads * l->group)], mass[i / LANES][i % LANES] = 1;
     while ((count = find_keys(&t, l))) {
         gather(k, l->k, t.keys, count, UP(count, TILE), l->k_size, 1);
         gather(v, l->v, t.keys, count, count, l->v_size, 1);

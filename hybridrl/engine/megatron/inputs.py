@@ -8,9 +8,9 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from hybridrl.engine.device import to_device
-from hybridrl.engine.hf.attention import TreeAttention
 from hybridrl.engine.megatron.layout import Layout
 from hybridrl.engine.packing import Row, pack
+from hybridrl.engine.tree.attention import TreeAttention
 
 
 @dataclass

@@ -9,8 +9,8 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import nn
 
-from hybridrl.engine.hf.attention import LayerSpec
 from hybridrl.engine.megatron.inputs import StreamParams
+from hybridrl.engine.tree.attention import LayerSpec
 
 
 class StreamAttention(nn.Module):

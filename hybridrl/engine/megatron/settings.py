@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from megatron.core.utils import get_te_version, is_te_min_version
 
 from hybridrl.config.sections.megatron import MegatronConfig
-from hybridrl.engine.hf.attention import layer_window
+from hybridrl.engine.hf.mixing import layer_window
 from hybridrl.engine.megatron import support
 from hybridrl.engine.megatron.layout import Layout
 from hybridrl.errors import ConfigError, did_you_mean

@@ -1,12 +1,16 @@
-"""The tuned forward pass of Llama, Mistral, Qwen2 and Qwen3: fused projections, and little between the products."""
+"""Forward passes over a `Mixer`: any model's own, and a tuned one of Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from hybridrl.engine.hf.attention import Attend, LayerSpec, layer_window
+from hybridrl.engine.hf.mixing import layer_window, mixing
+from hybridrl.engine.hf.vision import Sight, Vision, with_features
+from hybridrl.engine.tree.attention import Attend, LayerSpec
+from hybridrl.engine.tree.mixer import Mixer
 from hybridrl.rollout.native.kernels.plain import Kernels, Projection
 
 FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -58,7 +62,27 @@ class _Layer:
         kernels.linear(kernels.gate(kernels.linear(self.norm(x, self.norms[1]), self.gate_up)), self.down, onto=x)
 
 
+class OwnDecoder:
+    def __init__(self, model: Any, kernels: Kernels, vision: Vision | None) -> None:
+        self.model, self.vision = model, vision
+        self.projections: list[Projection] = []
+
+    def __call__(
+        self, tokens: torch.Tensor, positions: torch.Tensor, mixer: Mixer, wanted: Any, sight: Sight | None = None
+    ) -> torch.Tensor:
+        with ExitStack() as stack:
+            stack.enter_context(mixing(mixer))
+            if self.vision and sight:
+                stack.enter_context(self.vision.showing(sight))
+            if wanted is not None:
+                head = self.model.get_output_embeddings()
+                stack.enter_context(head.register_forward_pre_hook(lambda _, states: states[0][:, wanted]))
+            return self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]
+
+
 class FusedDecoder:
+    """Fused projections, and little between the products."""
+
     def __init__(self, model: Any, kernels: Kernels) -> None:
         self.base, self.kernels = model.get_decoder(), kernels
         self.layers = [_Layer(layer, i, self.base.config, kernels) for i, layer in enumerate(self.base.layers)]
@@ -67,13 +91,13 @@ class FusedDecoder:
         self.projections = [self.head, *(p for x in self.layers for p in (x.qkv, x.out, x.gate_up, x.down))]
 
     def __call__(
-        self, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, wanted: torch.Tensor | None
+        self, tokens: torch.Tensor, positions: torch.Tensor, mixer: Mixer, wanted: Any, sight: Sight | None = None
     ) -> torch.Tensor:
-        x = tokens.clone() if tokens.is_floating_point() else self.base.embed_tokens(tokens)
+        x = with_features(self.base.embed_tokens(tokens), sight) if sight else self.base.embed_tokens(tokens)
         cos, sin = (part[0].contiguous() for part in self.base.rotary_emb(x, positions[None]))
         sin[:, : sin.shape[1] // 2].neg_()  # With the sign here, rotating a half is a roll.
         for layer in self.layers:
-            attended = layer.attention(x, cos, sin, attend)
+            attended = layer.attention(x, cos, sin, mixer.attend)
             if wanted is not None and layer is self.layers[-1]:
                 x, attended = x[wanted], attended[wanted]
             layer.finish(x, attended)

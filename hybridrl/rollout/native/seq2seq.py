@@ -32,6 +32,8 @@ class _Cohort:
 class Seq2SeqRunner:
     """The encoder, and the projections of its states, run once for each group."""
 
+    bytes_per_sequence = 0
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.bytes_per_token = 1  # Until a prefill has shown it.

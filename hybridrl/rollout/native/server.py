@@ -15,14 +15,15 @@ from hybridrl.config.sections.model import ModelConfig
 from hybridrl.config.sections.rollout import RolloutConfig
 from hybridrl.data.processor import Processor
 from hybridrl.engine.device import free_memory, release_cached_memory, resolve_dtype, to_device, total_memory
-from hybridrl.engine.hf.model import distinct_weights, empty_model
+from hybridrl.engine.hf.model import distinct_weights, empty_model, long_rope_limit
 from hybridrl.engine.hf.routing import Routers
 from hybridrl.engine.hf.vision import Vision
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult, Rollout, check_requests
+from hybridrl.rollout.native.choice import choose_runner
 from hybridrl.rollout.native.kernels.plain import Kernels
 from hybridrl.rollout.native.memory import cache_bytes, fixed_cache_bytes
-from hybridrl.rollout.native.runner import Runner, SharedPromptRunner, choose_runner
+from hybridrl.rollout.native.runner import Runner, SharedPromptRunner
 from hybridrl.rollout.native.running import Running
 from hybridrl.rollout.native.scheduler import Group, Job, Scheduler, grouped
 from hybridrl.transport.buckets import weight_checksum
@@ -57,7 +58,7 @@ class NativeRollout(Rollout):
         self._weights = dict(distinct_weights(self.model))
         self.weight_dtypes = {name: weight.dtype for name, weight in self._weights.items()}
         self._weight_bytes = sum(weight.nbytes for weight in self._weights.values())
-        self._alone = alone
+        self._alone, self._longest, self._rope_limit = alone, model.longest_sequence, long_rope_limit(self.model.config)
         self._cache_bytes: int | None = None  # Decided whenever the cache holds no memory.
         self._scheduler = Scheduler(config.max_num_seqs, config.max_num_batched_tokens)
         self._running = Running(tokenizer)
@@ -76,14 +77,26 @@ class NativeRollout(Rollout):
 
     def submit(self, requests: Sequence[GenerationRequest]) -> list[asyncio.Future[GenerationResult]]:
         check_requests(requests, self._vision is not None)
-        if any(request.with_routing for request in requests):
-            self._routers.require()
+        self._check_support(requests)
         jobs = [Job(request) for request in requests]
         for job in jobs:
             job.done.set_running_or_notify_cancel()
         self._inbox.append(jobs)
         self._schedule()
         return [asyncio.wrap_future(job.done) for job in jobs]
+
+    def _check_support(self, requests: Sequence[GenerationRequest]) -> None:
+        if any(request.with_routing for request in requests):
+            self._routers.require()
+        if self.runner and not isinstance(self.runner, SharedPromptRunner) and any(r.images for r in requests):
+            raise HybridRLError(
+                f"The native rollout cannot give images to {self.model.name_or_path} over its own cache."
+            )
+        if (limit := self._rope_limit) and any(len(r.prompt_ids) + r.params.max_new_tokens > limit for r in requests):
+            raise HybridRLError(
+                f"A request may pass {limit} tokens, where LongRoPE changes its factors, and this rollout was made for"
+                " shorter ones. Raise data.max_prompt_length or data.max_response_length."
+            )
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -125,7 +138,11 @@ class NativeRollout(Rollout):
         if runner is None or self.version is None:
             raise HybridRLError("The rollout has no whole set of weights: an update never reached it.")
         self._cache_bytes = self._cache_bytes or self._size_cache()
-        cache_tokens = self._cache_bytes // runner.bytes_per_token
+        if runner.bytes_per_sequence:  # Recurrent states may take half of the cache's memory.
+            scheduler.max_seqs = min(
+                self.config.max_num_seqs, max(1, self._cache_bytes // 2 // runner.bytes_per_sequence)
+            )
+        cache_tokens = (self._cache_bytes - scheduler.max_seqs * runner.bytes_per_sequence) // runner.bytes_per_token
         if (extra := self._running.top_up()) is not None:
             evicted = scheduler.grow(extra.tolist(), cache_tokens)
             stays = np.arange(len(extra)) < len(scheduler.running)
@@ -256,7 +273,7 @@ class NativeRollout(Rollout):
             if missing:
                 raise HybridRLError(f"The weight update lacks {len(missing)} tensors, such as {min(missing)}.")
             if self.runner is None:
-                self.runner = choose_runner(self.model, self.vocab_size, self.config, self._vision)
+                self.runner = choose_runner(self.model, self.vocab_size, self.config, self._vision, self._longest)
                 if isinstance(self.runner, SharedPromptRunner):
                     self._kernels, self.burst = self.runner.kernels, _GRAPH_BURST if self.runner.graphs else 1
             self.version = version

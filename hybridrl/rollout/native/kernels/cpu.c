@@ -16,10 +16,10 @@ void remember(const real *x, i64 stride, real *cache, const i64 *cells, i64 rows
 }
 
 // What is the same for a whole layer.
-typedef struct { i64 k_size, v_size; int32_t window; float cap; } Layer;
+typedef struct { i64 k_size, v_size; float cap; } Layer;
 
 // A running softmax, with a query in each lane, so that nothing is ever summed across lanes.
-typedef struct { vec top[WIDE], mass[WIDE], (*q)[WIDE], (*out)[WIDE]; mask position[WIDE]; } Queries;
+typedef struct { vec top[WIDE], mass[WIDE], (*q)[WIDE], (*out)[WIDE]; mask position[WIDE], window[WIDE]; } Queries;
 
 INLINE vec capped(vec x, float cap) { return cap ? cap - 2 * cap / (1 + exponential(x * (2 / cap))) : x; }
 
@@ -56,7 +56,7 @@ INLINE void attend_keys(const int wide, Queries *state, Layer layer, const real 
         vec top = state->top[w], mass = {0};
         mask behind = state->position[w] - first;
         for (i64 j = 0; j < count; j++, behind -= 1) {
-            mask seen = (behind >= 0) & (behind < layer.window);
+            mask seen = (behind >= 0) & (behind < state->window[w]);
             top = larger(top, scores[j][w] = choose(seen, capped(scores[j][w], layer.cap), all(-INFINITY)));
         }
         for (i64 j = 0; j < count; j++) mass += scores[j][w] = exponential(scores[j][w] - top);
@@ -127,10 +127,13 @@ static void attend_alone(const real *q, i64 group, Layer layer, const real *keys
     }
 }
 
+// How many keys a query sees, its own included.
+INLINE i64 reach(i64 position, i64 window, i64 chunk) { return chunk ? MIN(window, position % chunk + 1) : window; }
+
 // Each part goes on from the outputs and log-sums that the one before it left.
 void attend(const real *q, i64 stride, const real *keys, const real *values, float *outputs, float *log_sums,
             const i64 *positions, const Tile *tiles, const i64 *table, i64 parts, i64 tiles_in_part, i64 kv_heads,
-            i64 group, i64 capacity, i64 k_size, i64 v_size, i64 window, double scale, double cap) {
+            i64 group, i64 capacity, i64 k_size, i64 v_size, i64 window, i64 chunk, double scale, double cap) {
     #pragma omp parallel
     for (i64 part = 0; part < parts; part++) {
         #pragma omp for schedule(dynamic)
@@ -140,9 +143,9 @@ void attend(const real *q, i64 stride, const real *keys, const real *values, flo
             const real *k = keys + head * capacity * k_size, *v = values + head * capacity * v_size;
             for (i64 j = 0; j < MIN(KEYS, tile.keys); j++)
                 for (i64 d = 0; d < k_size; d += 16) __builtin_prefetch(k + table[tile.listed + j] * k_size + d);
-            Layer layer = {k_size, v_size, window, cap};
+            Layer layer = {k_size, v_size, cap};
             if (part && tile.rows == 1) {  // Only a sequence's own keys, so that its route does not depend on others.
-                i64 own = positions[tile.first] - tile.start, low = MAX(own - window + 1, 0);
+                i64 own = positions[tile.first] - tile.start, low = MAX(own - reach(positions[tile.first], window, chunk) + 1, 0);
                 i64 at = (tile.first * kv_heads + head) * group;
                 attend_alone(q + tile.first * stride + head * group * k_size, group, layer, k, v, table + tile.listed + low,
                              MIN(own + 1, tile.keys) - low, scale, outputs + at * v_size, log_sums + at);
@@ -157,7 +160,8 @@ void attend(const real *q, i64 stride, const real *keys, const real *values, flo
                     i64 row = tile.first + (done + i) / group, q_head = head * group + (done + i) % group;
                     i64 own = positions[row] - tile.start, w = i / LANES, lane = i % LANES;
                     at[i] = row * kv_heads * group + q_head;
-                    low = MIN(low, own - window + 1), high = MAX(high, own + 1);
+                    state.window[w][lane] = reach(positions[row], window, chunk);
+                    low = MIN(low, own - state.window[w][lane] + 1), high = MAX(high, own + 1);
                     state.position[w][lane] = own, state.mass[w][lane] = part > 0;
                     state.top[w][lane] = part ? log_sums[at[i]] : -1e30f;
                     float room[k_size];

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from hybridrl.engine.hf.attention import LayerSpec
 from hybridrl.engine.kernels import cpu_layers
 from hybridrl.engine.kernels.compiled import compiled
-from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, by_row
+from hybridrl.engine.tree.attention import LayerSpec
+from hybridrl.rollout.native.kernels.plain import Kernels, Plan, Projection, beside_sinks, by_row
 
 _HERE = Path(__file__).parent
 _MANY_ROWS_ON_UNITS = 128
@@ -21,7 +21,7 @@ class CKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._c = compiled(_HERE / "cpu.c", dtype, remember="pippiiii", attend="pipppppppiiiiiiiidd")
+        self._c = compiled(_HERE / "cpu.c", dtype, remember="pippiiii", attend="pipppppppiiiiiiiiidd")
         self._products = products = compiled(_HERE / "cpu_products.c", dtype, pack="ppii", linear="ppppiiii")
         cpu_layers.library(dtype)
         self._has_units = hasattr(products, "ask_for_units") and bool(products.ask_for_units())
@@ -78,6 +78,6 @@ class CKernels(Kernels):
             q.data_ptr(), q.stride(0),
             *(x.data_ptr() for x in (*cache, out, log_sums, plan.positions, plan.tiles, plan.table)),
             *plan.tiles.shape[:2], kv_heads, heads // kv_heads, cells, k_size, v_size,
-            min(spec.window or 2**30, 2**30), spec.scale, spec.softcap or 0,
+            min(spec.window or 2**30, 2**30), spec.chunk or 0, spec.scale, spec.softcap or 0,
         )  # fmt: skip
-        return out.to(self._dtype)
+        return beside_sinks(out, log_sums, spec).to(self._dtype)

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from hybridrl.engine.hf.attention import LayerSpec
-from hybridrl.rollout.native.kernels.plain import DECODE_TILE, PREFILL_TILE, Kernels, Plan, by_row
+from hybridrl.engine.tree.attention import LayerSpec
+from hybridrl.rollout.native.kernels.plain import DECODE_TILE, PREFILL_TILE, Kernels, Plan, beside_sinks, by_row
 
 _QUERIES = 64  # For one program.
 _PROGRAMS = 1024  # About as many as fill a large GPU.
@@ -45,12 +45,12 @@ class TritonKernels(Kernels):
         log_sums = pieces.new_empty(pieces.shape[:3])
         _attend[parts * tiles, kv_heads * chunks, splits](
             q, q.stride(0), *cache, cells, plan.positions, plan.tiles, plan.table, pieces, log_sums,
-            tiles, parts, spec.scale, spec.window or 2**30, spec.softcap or 0.0, kv_heads, group, *sizes,
+            tiles, parts, spec.scale, spec.window or 2**30, spec.chunk or 0, spec.softcap or 0.0, kv_heads, group, *sizes,
             _QUERIES, 64 if max(sizes) * q.itemsize <= 256 else 16, num_stages=2,
         )  # fmt: skip
         out = q.new_empty(rows, heads, v_size)
         _merge[(rows * heads,)](pieces, log_sums, out, parts * splits, v_size, _block(v_size), 32, num_warps=1)
-        return out
+        return out if spec.sinks is None else beside_sinks(out, log_sums.logsumexp(-1, keepdim=True), spec)
 
     def nucleus(self, p: torch.Tensor, top_p: float) -> torch.Tensor:
         floor = p.new_empty(len(p), 1)
@@ -92,7 +92,7 @@ def _store(
 @triton.jit(do_not_specialize=["capacity", "tiles_in_part", "parts", "window"])
 def _attend(
     q, q_stride, keys, values, capacity, positions, tiles, table, pieces, log_sums, tiles_in_part, parts, scale, window,
-    CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some queries of one tile and key head, and one split of the tile's keys."""
@@ -104,28 +104,32 @@ def _attend(
     if left > 16:
         _attend_queries(
             q, q_stride, keys, values, positions, tile, table, pieces, log_sums, piece, count, head, skipped, scale,
-            window, CAP, KV_HEADS, GROUP, K, V, K_BLOCK, V_BLOCK, QUERIES, KEYS,
+            window, CHUNK, CAP, KV_HEADS, GROUP, K, V, K_BLOCK, V_BLOCK, QUERIES, KEYS,
         )  # fmt: skip
     elif left > 0:
         _attend_queries(
             q, q_stride, keys, values, positions, tile, table, pieces, log_sums, piece, count, head, skipped, scale,
-            window, CAP, KV_HEADS, GROUP, K, V, K_BLOCK, V_BLOCK, 16, KEYS,
+            window, CHUNK, CAP, KV_HEADS, GROUP, K, V, K_BLOCK, V_BLOCK, 16, KEYS,
         )  # fmt: skip
 
 
 @triton.jit
 def _attend_queries(
     q, q_stride, keys, values, positions, tile, table, pieces, log_sums, piece, count, head, skipped, scale, window,
-    CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     query, i, j = skipped + tl.arange(0, QUERIES), tl.arange(0, K_BLOCK)[None, :], tl.arange(0, V_BLOCK)[None, :]
     real = query < tl.load(tile + 1) * GROUP
     row, q_head = tl.load(tile) + query // GROUP, head * GROUP + query % GROUP
-    own = (tl.load(positions + row, real, 2**30) - tl.load(tile + 3)).to(tl.int32)  # Counted among the tile's keys.
+    position = tl.load(positions + row, real, 2**30).to(tl.int32)
+    own = position - tl.load(tile + 3).to(tl.int32)  # Counted among the tile's keys.
+    reach = tl.zeros_like(own) + window  # How many keys each sees, its own included.
+    if CHUNK > 0:
+        reach = tl.minimum(reach, position % CHUNK + 1)
     x = tl.load(q + (row * q_stride + q_head * K)[:, None] + i, real[:, None] & (i < K), 0.0)
     listed, total = table + tl.load(tile + 2), tl.load(tile + 4).to(tl.int32)
-    low = tl.minimum(tl.maximum(tl.min(own), window - 1) - (window - 1), total)
+    low = tl.minimum(tl.maximum(tl.min(tl.where(real, own - reach + 1, total)), 0), total)
     share = tl.cdiv(total - low, KEYS * tl.num_programs(2)) * KEYS
     low += tl.program_id(2) * share
     high = tl.minimum(low + share, total)
@@ -140,7 +144,7 @@ def _attend_queries(
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)
         behind = own[:, None] - key[None, :]
-        scores = tl.where((key < high)[None, :] & (behind >= 0) & (behind < window), scores, -float("inf"))
+        scores = tl.where((key < high)[None, :] & (behind >= 0) & (behind < reach[:, None]), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         out = tl.dot(weights.to(v.dtype), v, out * kept[:, None], input_precision="ieee")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from hybridrl.engine.hf.attention import LayerSpec, soft_cap
+from hybridrl.engine.tree.attention import LayerSpec, soft_cap
 
 PREFILL_TILE, DECODE_TILE = 64, 16  # The most rows in a tile.
 _BLOCK, _FEW_ROWS = 32, 64
@@ -69,6 +69,16 @@ class Plan:
             yield _Bundle(rows, cells, distance.int(), real, part * len(self.positions) + rows.flatten()[real])
 
 
+def remember(k: torch.Tensor, v: torch.Tensor, cache: list[torch.Tensor], plan: Plan) -> None:
+    for stored, new in zip(cache, (k, v), strict=True):
+        stored.index_copy_(1, plan.cells, new.transpose(0, 1))
+
+
+def beside_sinks(out: torch.Tensor, log_sums: torch.Tensor, spec: LayerSpec) -> torch.Tensor:
+    """A sink takes its share of a softmax whose other scores have these `log_sums`, as `(rows, heads, 1)`."""
+    return out if spec.sinks is None else out.mul_((log_sums - spec.sinks[:, None]).sigmoid())
+
+
 class Kernels:
     """Weights, plans, angles, `onto` and the input of `gate` must be contiguous."""
 
@@ -108,8 +118,7 @@ class Kernels:
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: list[torch.Tensor], plan: Plan, spec: LayerSpec
     ) -> torch.Tensor:
         """Store `k` and `v` in the layer's `cache`, and attend to it."""
-        for stored, new in zip(cache, (k, v), strict=True):
-            stored.index_copy_(1, plan.cells, new.transpose(0, 1))
+        remember(k, v, cache, plan)
         # In float32, as fused kernels do: some models' scores are so large that bfloat16 cannot tell keys apart.
         q = (q.float() * spec.scale).unflatten(1, (k.shape[1], -1)).transpose(0, 1)
         heads, rows, group, _ = q.shape
@@ -118,13 +127,16 @@ class Kernels:
             keys, values = (x.index_select(1, bundle.cells.flatten()).unflatten(1, bundle.cells.shape) for x in cache)
             scores = soft_cap(q[:, bundle.rows].flatten(2, 3) @ keys.float().mT, spec.softcap)
             hidden = (bundle.distance < 0) | (bundle.distance >= (spec.window or 2**30))
+            if spec.chunk:
+                hidden |= bundle.distance > plan.positions[bundle.rows][..., None] % spec.chunk
             scores.unflatten(2, (-1, group)).masked_fill_(hidden[:, :, None], -1e30)
             weights = scores.softmax(-1)
             log_sum = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
             for whole, own in ((outputs, (weights.to(v.dtype) @ values).float()), (log_sums, log_sum)):
                 whole[:, bundle.targets] = own.view(heads, -1, *whole.shape[2:])[:, bundle.real]
         merged = (outputs.unflatten(1, (-1, rows)) * log_sums.unflatten(1, (-1, rows)).softmax(1)).sum(1)
-        return merged.transpose(0, 1).flatten(1, 2).to(v.dtype)
+        total = log_sums.unflatten(1, (-1, rows)).logsumexp(1)
+        return beside_sinks(merged.transpose(0, 1).flatten(1, 2), total.transpose(0, 1).flatten(1, 2), spec).to(v.dtype)
 
     def nucleus(self, p: torch.Tensor, top_p: float) -> torch.Tensor:
         """For each row, the highest floor such that the probabilities at or above it hold `top_p` of its mass."""

@@ -39,19 +39,22 @@ class Sequences:
     """Each unbranched run of the stream is a sequence, whose keys are copies of its ancestors' and then its own.
 
     The kernel aligns its causal mask and its window with the last key, so they fall where the tree has them.
+    With `has_sinks`, each also begins with the key that follows the stream's.
     """
 
-    def __init__(self, stream: Stream, device: torch.device) -> None:
+    def __init__(self, stream: Stream, device: torch.device, has_sinks: bool = False) -> None:
         bounds, path, keys = run_bounds(stream.positions), np.empty(0, np.int64), []
         for start, end in pairwise(bounds):
             keys.append(path := np.concatenate([path[: stream.positions[start]], np.arange(start, end)]))
+        if has_sinks:
+            keys = [np.append(len(stream.positions), each) for each in keys]
         self._keys = to_device(np.concatenate(keys), device)
         self._bounds = [to_device(x.astype(np.int32), device) for x in (bounds, np.cumsum([0, *map(len, keys)]))]
         self._longest = int(np.diff(bounds).max()), max(map(len, keys))
 
     def arguments(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Any, ...]:
         """The first seven, which all its variable-length functions take. The result may be wider than `v`."""
-        if len(self._keys) > len(k):
+        if len(self._keys) > len(q):
             k, v = Copies.apply(k, self._keys), Copies.apply(v, self._keys)
         if v.shape[-1] < q.shape[-1]:  # Latent attention has narrower values.
             v = F.pad(v, (0, q.shape[-1] - v.shape[-1]))

@@ -1,0 +1,1 @@
+"""The layers that mix tokens, computed over a prefix tree: attention, convolutions and recurrences."""
