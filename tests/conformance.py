@@ -61,6 +61,9 @@ def gradient_error(engine, model):
     ours = {name: whole(p.grad) for name, p in engine.model.named_parameters() if p.grad is not None}
     theirs = {name.removeprefix("base_model.model."): p.grad for name, p in model.named_parameters()}
     theirs = {name: gradient for name, gradient in theirs.items() if gradient is not None}
+    for name, weight in engine.model.named_parameters():  # transformers unfreezes tables of sines as it loads them.
+        if name.endswith("embed_positions.weight") and not weight.requires_grad:
+            theirs.pop(name, None)
     # Weight by weight, so that a small one cannot hide, such as a sink or a router. Some are 0 but for rounding.
     floor = 1e-3 * max(gradient.norm() for gradient in theirs.values())
     errors = {
@@ -72,6 +75,12 @@ def gradient_error(engine, model):
 
 def _gap(ours, theirs):
     return float((torch.as_tensor(ours) - theirs.detach()).abs().max())
+
+
+def _differing(a, b):
+    if isinstance(a, dict) and isinstance(b, dict):
+        return {key: _differing(a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
+    return a, b
 
 
 class Trial:
@@ -127,9 +136,7 @@ class Trial:
         assert saved == given, f"The export's tensors differ in {sorted(set(saved.items()) ^ set(given.items()))[:3]}."
         given, saved = (json.loads((each / "config.json").read_text()) for each in files)
         expected = json.loads(self.model.config.to_json_string())
-        assert saved in (given, expected), (
-            f"The export's config differs in {[k for k in saved if saved[k] != given.get(k)]}."
-        )
+        assert saved in (given, expected), f"The export's config differs in {_differing(saved, given)}."
         merged = reload(self.model, files[1])
         if not self.lora:
             return merged

@@ -17,7 +17,7 @@ VOCAB, WIDTH, HEAD = 320, 64, 16  # The tokenizer has 259 tokens, and placeholde
 # longer than those of the probe at start-up would show.
 _SIZES = {
     r"(\w+_)?vocab_size(_per_layer_input|_base)?": VOCAB,
-    r"(sliding_|attention_|keep_)window(_size)?|local_attention(_window_len)?|attention_chunk_size|floor_scale": 40,
+    r"(sliding_|attention_)window(_size)?|local_attention(_window_len)?|attention_chunk_size|floor_scale": 40,
     r"index_topk|indexer_budget|rel_extent|log_scaling_n_floor|heavily_compressed_attention": 40,
     r"(mamba_)?chunk_size|index_block_size|index_num_local_tokens": 16,
     r"index_topk_blocks|index_compression|index_kpool|(n|num)_(expert_)?groups?|topk_group|o_groups|mamba_n_groups": 2,
@@ -54,12 +54,16 @@ _OWN = {
     "deepseek_v2": dict(num_experts_per_tok=2),
     "deepseek_v4": dict(num_key_value_heads=1, partial_rotary_factor=0.5),
     "dots1": dict(n_routed_experts=8, n_shared_experts=1, num_experts_per_tok=2),
-    "deepseek_ocr2_text": dict(mlp_layer_types=["dense", "sparse"]),
+    "deepseek_ocr2_text": dict(mlp_layer_types=["dense", "sparse"], num_experts_per_tok=2),
     "dory": dict(num_hidden_layers=4, n_input_layers=1, n_recurrent_layers=2, n_output_layers=1, layer_types=None),
+    "diffusion_gemma_text": dict(num_experts=8, top_k_experts=2, moe_intermediate_size=48),
+    "minicpm3": dict(scale_emb=1, dim_model_base=32),
+    "step3p5": dict(sliding_window=40),
+    "unlimited_ocr_text": dict(num_key_value_heads=4),
     "falcon_h1": dict(mamba_d_head=HEAD),
     "hunyuan_vl_text": dict(head_dim=HEAD),
     "kolibri1_1": dict(num_hidden_layers=3, layer_types=["sliding_attention"] + ["indexed_attention"] * 2)
-    | dict(index_layers=[1], kv_source_layers=[1], mlp_layer_types=None),
+    | dict(index_layers=[1], kv_source_layers=None, mlp_layer_types=None),
     "reformer": dict(axial_pos_embds=False),
     "xmod": dict(default_language="en_XX"),
     "zamba": dict(num_hidden_layers=4, layers_block_type=["linear_attention", "hybrid"] * 2),
@@ -77,6 +81,8 @@ _OWN = {
     "mamba2": dict(num_heads=8),
     "ministral": dict(head_dim=HEAD),
     "nemotron": dict(num_key_value_heads=2, head_dim=HEAD),
+    "qwen2_5_omni_thinker": dict(vision_start_token_id=300),
+    "qwen3_omni_moe_thinker": dict(vision_start_token_id=300),
     "phimoe": dict(router_jitter_noise=0.3, input_jitter_noise=0.1),
     "qwen4_exp_text": _INDEXER,
 }

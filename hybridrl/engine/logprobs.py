@@ -52,6 +52,7 @@ class LogitMap:
     def of(cls, config: Any, vocab_size: int, temperature: float) -> "LogitMap":
         config = config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale *= getattr(config, "output_multiplier", None) or 1.0
         return cls(vocab_size, temperature, scale, getattr(config, "final_logit_softcapping", None))
 
 

@@ -7,6 +7,7 @@ from hybridrl.config.fields import with_values
 from hybridrl.config.plan import default_token_budget, describe_plan, trained_roles
 from hybridrl.planner import report
 from hybridrl.planner.advice import advise
+from hybridrl.planner.architecture import Uncounted
 from hybridrl.planner.plan import Planner
 
 __all__ = ["describe_run", "require_fit"]
@@ -19,7 +20,10 @@ def describe_run(config: Config, device: str, workers: int, columns: Collection[
     """
     config = with_values(config, {"trainer.n_gpus_per_node": max(1, workers // config.trainer.nnodes)})
     planner = Planner(device, columns)
-    plan = planner.plan(config)
+    try:
+        plan = planner.plan(config)
+    except Uncounted as error:
+        return [*describe_plan(config, device, workers), f"memory   is not estimated. {error}"]
     return [
         *describe_plan(config, device, workers),
         *report.placement(plan),

@@ -27,7 +27,14 @@ from hybridrl.engine.fsdp.probe import choose_route
 from hybridrl.engine.fsdp.recompute import Recomputation, recompute_layers
 from hybridrl.engine.hf import export, four_bits, layers
 from hybridrl.engine.hf.lora import Lora, plain_name, rewrites_base
-from hybridrl.engine.hf.model import distinct_weights, long_rope_limit, meta_model, open_model, require_all_weights
+from hybridrl.engine.hf.model import (
+    distinct_weights,
+    long_rope_limit,
+    meta_model,
+    open_model,
+    require_all_weights,
+    without_noise,
+)
 from hybridrl.engine.hf.parts import blocks, tower
 from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.hf.token_model import TokenModel
@@ -88,7 +95,7 @@ class FSDPEngine(Engine):
         for weight in self.model.parameters():  # FSDP takes one type for all that learn.
             if weight.requires_grad and weight.is_floating_point() and optim:
                 weight.data = weight.data.to(self.master_dtype)
-        self.model.eval()  # Dropout and routers' noise would make the old and the new policy differ.
+        without_noise(self.model)
         rows = self.model.get_input_embeddings().weight.shape[0]
         logit_map = LogitMap.of(self.model.config, min(vocab_size or rows, rows), temperature)
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)

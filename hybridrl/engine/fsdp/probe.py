@@ -36,6 +36,8 @@ def choose_route(
     packed &= not (module.is_encoder or module.is_seq2seq)
     switched_on: list[Callable[[], object]] = []  # What switches each off again.
 
+    chunking = partial(setattr, module, "chunked_head", True), partial(setattr, module, "chunked_head", False)
+
     def use_own_softmax() -> None:
         module.softmax = own_softmax(device)
         check_gradient(module.softmax, device, dtype)
@@ -61,9 +63,10 @@ def choose_route(
 
         reasons: dict[str, str | None] = {}
         if chunked:
-            reasons["use_fused_kernels"] = attempt(
-                lambda: setattr(module, "chunked_head", True), lambda: setattr(module, "chunked_head", False)
-            )
+            reasons["use_fused_kernels"] = attempt(*chunking)
+        if reasons.get("use_fused_kernels") and module.logit_map.scale != 1:  # Some apply it earlier, or not at all.
+            module.logit_map = replace(module.logit_map, scale=1.0)
+            reasons["use_fused_kernels"] = attempt(*chunking)
         if module.chunked_head and has_softmax_kernel(device.type, dtype.itemsize, module.logit_map.softcap):
             reasons["softmax"] = attempt(use_own_softmax, lambda: setattr(module, "softmax", Softmax))
         if packed:
@@ -95,13 +98,18 @@ def choose_route(
         finally:
             reset()
 
-    if reason := next(
-        filter(None, from_all_ranks(failure_of(lambda: _check_causal(module, rows[0], dtype, reset)))), None
-    ):
+    yardsticks: list[Tolerance] = []
+
+    def run_plainly() -> None:
+        _check_causal(module, rows[0], dtype, reset)
+        if chunked or packed or flash or config.use_liger:
+            yardsticks.append(Tolerance(measure, module.model, dtype, from_all_ranks))
+
+    if reason := failure_of(run_plainly):
         raise HybridRLError(f"{config.path} cannot be trained on text: {reason}.")
     left_out: dict[str, str] = {}
-    if chunked or packed or flash or config.use_liger:
-        yardstick = Tolerance(measure, module.model, dtype, from_all_ranks)
+    if yardsticks:
+        [yardstick] = yardsticks
         # Nearly always all are right, which one trial shows. Otherwise each gets its own.
         left_out = switch_all_on(yardstick, one_by_one=False)
         if yardstick.disagreement(measure):

@@ -108,8 +108,8 @@ def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
 def _saved_names(model: nn.Module, keys: Collection[str]) -> dict[str, torch.Tensor]:
     """The weights under the names that a state has for them.
 
-    It may be that of a multimodal model's language part alone, or lack adapters on fused experts. What it lacks of those
-    stays as the run began, which computes the same.
+    It may be that of a multimodal model's language part alone, or lack adapters on fused experts. What it lacks
+    of those stays as the run began, which computes the same.
     """
     weights = _weights(model)
     if not any(f"model.{name}" in keys for name in weights if name != text_only_name(name)):

@@ -32,6 +32,8 @@ def failure_of(action: Callable[[], object]) -> str | None:
         action()
     except torch.OutOfMemoryError:
         raise
+    except NotImplementedError as error:
+        return str(error) or "it lacks an operation"
     except Exception as error:  # Whatever a model does with inputs that it was not written for.
         return f"it fails ({type(error).__name__}: {error})"
     return None

@@ -35,12 +35,18 @@ def _as_stored(model: Any, stream: Weights) -> Iterator[tuple[str, torch.Tensor]
     if getattr(model, "_weight_conversions", None) is None:  # It was not read from files, so take its family's usual.
         usual = get_model_conversion_mapping(model, add_legacy=False)
         model._weight_conversions = [each for each in usual if not isinstance(each, PrefixChange)]
-    converters = [each.reverse_transform() for each in model._weight_conversions if isinstance(each, WeightConverter)]
+    converters = [
+        each.reverse_transform() for each in model._weight_conversions[::-1] if isinstance(each, WeightConverter)
+    ]
     parts = {pattern: len(each.source_patterns) for each in converters for pattern in each.source_patterns}
     # Several tensors may make one of the files'. Where a pattern leaves their number open, only the end tells it.
     waiting: dict[str, dict[str, torch.Tensor]] = {}
     open_ended: dict[str, torch.Tensor] = {}
+    renamed = _renamed(model, converters)
     for name, tensor in stream:
+        if name in renamed:
+            yield renamed[name], tensor
+            continue
         stored, pattern = rename_source_key(name, [], converters)
         if pattern is not None and "*" in pattern:
             open_ended[name] = tensor
@@ -51,6 +57,16 @@ def _as_stored(model: Any, stream: Weights) -> Iterator[tuple[str, torch.Tensor]
     if waiting:
         raise HybridRLError(f"{min(waiting)} is made of several weights, and only {min(waiting[min(waiting)])} came.")
     yield from revert_weight_conversion(model, open_ended).items()
+
+
+def _renamed(model: Any, converters: list[Any]) -> dict[str, str]:
+    """The files' names of the tensors that they hold unchanged. Some renamings apply only beside certain others."""
+    if "_stored_names" not in vars(model):
+        shapes = {name: torch.empty(weight.shape, device="meta") for name, weight in model.state_dict().items()}
+        plain = {name: x for name, x in shapes.items() if rename_source_key(name, [], converters)[1] is None}
+        names = {id(x): name for name, x in plain.items()}
+        model._stored_names = {names[id(x)]: key for key, x in revert_weight_conversion(model, plain).items()}
+    return model._stored_names
 
 
 def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool, unread: Weights = ()) -> None:

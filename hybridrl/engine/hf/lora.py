@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -70,16 +71,19 @@ class Lora:
             in_full = self.config.target_modules
             peft.inject_adapter_in_model(self.config, model)
             if self.config.target_parameters and config.target_modules == "all-linear" and not config.lora_adapter_path:
-                # PEFT shortens the names, and on loading would take `gate_proj` for the experts' too, at twice the rank.
+                # PEFT shortens the names, and on loading would take `gate_proj` for the experts', at twice the rank.
                 self.config.target_modules = in_full
         except (ValueError, OSError) as error:
             raise ConfigError(f"LoRA (target_modules, lora_adapter_path) does not fit {config.path}: {error}") from None
         self.layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
+        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for name, layer in self.layers.items():
             if _ADAPTER not in layer.lora_A or layer is model.get_output_embeddings():
                 raise ConfigError(
                     f"target_modules: adapters on embeddings or the output layer ({name}) are not supported."
                 )
+            if any(uses[id(weight)] > 1 for weight in layer.get_base_layer().parameters()):
+                raise ConfigError(f"target_modules: {name} shares its weight, so an adapter on it could not be merged.")
         # By the plain name of the weight that each adds to.
         self._adapters = {
             plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
@@ -168,7 +172,7 @@ def _targets(model: Any, config: TrainedModelConfig, peft: Any) -> dict[str, Any
     """PEFT's own `all-linear` takes routers, and fused experts in some families only."""
     modules, experts = config.target_modules, fused_experts(model)
     if modules == "all-linear":
-        modules = [name for name, module in model.named_modules() if _takes_adapter(model, name, module, peft)]
+        modules = _all_linear(model, peft)
     else:
         experts = [name for name in experts if _is_named(name, modules)]
     excluded = config.exclude_modules or []
@@ -181,6 +185,20 @@ def _is_named(name: str, names: str | list[str]) -> bool:
     if isinstance(names, str):
         return bool(re.fullmatch(names, name))
     return any(f".{name}".endswith(f".{each}") for each in names)
+
+
+def _all_linear(model: Any, peft: Any) -> list[str]:
+    """Those whose adapter can be merged, and loaded again by PEFT, which mistakes a few names for older ones."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as on_loading
+
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    linear = {
+        f"{_PREFIX}{name}.lora_A.weight": name
+        for name, module in model.named_modules()
+        if _takes_adapter(model, name, module, peft) and uses[id(module.weight)] == 1
+    }
+    loaded = on_loading(model, peft.LoraConfig(), {key: torch.empty(1, 1) for key in linear})
+    return [name for key, name in linear.items() if key in loaded]
 
 
 def _takes_adapter(model: Any, name: str, module: nn.Module, peft: Any) -> bool:

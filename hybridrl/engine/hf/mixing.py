@@ -123,7 +123,7 @@ def _attention(
     spec = LayerSpec(
         layer,
         query.shape[-1] ** -0.5 if scaling is None else scaling,
-        options["sliding_window"] if "sliding_window" in options else layer_window(config, layer),
+        options["sliding_window"] if "sliding_window" in options else _masked_window(module),
         options.get("softcap"),
         config.attention_chunk_size if "chunked_attention" in layer_kinds(config)[layer : layer + 1] else None,
         options.get("s_aux"),
@@ -134,6 +134,13 @@ def _attention(
         scales = 1 + module.attn_scale * np.log1p((mixer.positions + 1) // module.floor_scale, dtype=np.float32)
         q = (q * to_device(scales, q.device)[:, None, None]).to(q.dtype)
     return mixer.attend(q, k, v, spec).unsqueeze(0), None
+
+
+def _masked_window(module: Any) -> int | None:
+    """A model that does not pass its window on has one only if it makes a mask for it."""
+    file = type(module).__module__
+    has_mask = not file.startswith("transformers.") or hasattr(sys.modules[file], "create_sliding_window_causal_mask")
+    return layer_window(module.config, module.layer_idx) if has_mask else None
 
 
 def _without_temperature(module: Any, own: Any, *args: Any, **kwargs: Any) -> Any:

@@ -219,6 +219,18 @@ def _build(model: ModelConfig, dtype: torch.dtype, head: Head) -> Any:
     return built
 
 
+def without_noise(model: Any) -> None:
+    """Dropout and routers' noise would make the old and the new policy differ.
+
+    A model with its own code may have no gradient in evaluation mode, as DeepSeek's experts do.
+    """
+    model.train(type(model).__module__.startswith("transformers_modules."))
+    for module in model.modules() if model.training else ():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
+                setattr(module, name, 0.0)
+
+
 def distinct_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters and saved buffers; a tied one comes once, under its first name."""
     seen = set()

@@ -120,6 +120,9 @@ class StoredWeights:
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         wanted, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+        # Converters look up shapes, by which time adapters may have wrapped a module, or a weight been packed.
+        model = copy.copy(model)
+        model.get_parameter = {name: torch.empty(x.shape, device="meta") for name, x in wanted.items()}.__getitem__
         stored = {key: tensor for file in files for key, tensor in _contents(file).items()}
         self._weights: dict[str, _Stored] = {}
         conversions: dict[str, _Conversion] = {}

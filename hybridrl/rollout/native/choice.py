@@ -37,7 +37,7 @@ def _plain_logits(model: Any, row: Row) -> torch.Tensor:
 def choose_runner(
     model: Any, vocab_size: int, config: RolloutConfig, vision: Vision | None = None, longest: int | None = None
 ) -> Runner:
-    """The first route that passes a probe against the model's plain forward. No sequence has more tokens than `longest`."""
+    """The first route that passes a probe against the model's plain forward, for sequences of up to `longest`."""
     steps = 3
     rows = probe_rows(vocab_size, steps)
 

@@ -27,8 +27,8 @@ class _Cohort:
 class ModelCacheRunner:
     """The groups of a prefill make a cohort, or without `pads` each its own.
 
-    No two caches of any model can be joined. So once their separate passes have cost as much as reading all their tokens
-    again, the cohorts are read again as one.
+    No two caches of any model can be joined. So once their separate passes have cost as much as reading all their
+    tokens again, the cohorts are read again as one.
     """
 
     bytes_per_sequence = 0
@@ -45,9 +45,10 @@ class ModelCacheRunner:
     def _run(self, cohort: _Cohort, new: int) -> torch.Tensor:
         """The logits after the last of its `new` tokens."""
         real = cohort.tokens >= 0
-        options = {"logits_to_keep": 1, "position_ids": (real.cumsum(1) - 1).clamp(min=0)[:, -new:]}
+        options: dict[str, Any] = {"logits_to_keep": 1}
+        if self.pads:
+            options |= {"attention_mask": real.long(), "position_ids": (real.cumsum(1) - 1).clamp(min=0)[:, -new:]}
         options = {name: value for name, value in options.items() if name in self._arguments}
-        options |= {"attention_mask": real.long()} if self.pads else {}
         output = self.model(
             input_ids=cohort.tokens[:, -new:].clamp(min=0), use_cache=True, **options, **{self._cache: cohort.cache}
         )
@@ -55,7 +56,11 @@ class ModelCacheRunner:
         return output.logits[:, -1].clone()
 
     def _take(self, cohort: _Cohort, rows: np.ndarray) -> _Cohort:
-        cohort.cache.reorder_cache(index := to_device(rows, self.model.device))
+        cache, index = cohort.cache, to_device(rows, self.model.device)
+        # A family's own cache may bring all its states along in only one of the two.
+        own = vars(type(cache))
+        only_selects = "batch_select_indices" in own and "reorder_cache" not in own
+        (cache.batch_select_indices if only_selects else cache.reorder_cache)(index)
         return _Cohort(cohort.cache, cohort.tokens[index])
 
     def _batches(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -45,8 +45,8 @@ class TritonKernels(Kernels):
         log_sums = pieces.new_empty(pieces.shape[:3])
         _attend[parts * tiles, kv_heads * chunks, splits](
             q, q.stride(0), *cache, cells, plan.positions, plan.tiles, plan.table, pieces, log_sums,
-            tiles, parts, spec.scale, spec.window or 2**30, spec.chunk or 0, spec.softcap or 0.0, kv_heads, group, *sizes,
-            _QUERIES, 64 if max(sizes) * q.itemsize <= 256 else 16, num_stages=2,
+            tiles, parts, spec.scale, spec.window or 2**30, spec.chunk or 0, spec.softcap or 0.0, kv_heads, group,
+            *sizes, _QUERIES, 64 if max(sizes) * q.itemsize <= 256 else 16, num_stages=2,
         )  # fmt: skip
         out = q.new_empty(rows, heads, v_size)
         _merge[(rows * heads,)](pieces, log_sums, out, parts * splits, v_size, _block(v_size), 32, num_warps=1)
@@ -92,8 +92,8 @@ def _store(
 @triton.jit(do_not_specialize=["capacity", "tiles_in_part", "parts", "window"])
 def _attend(
     q, q_stride, keys, values, capacity, positions, tiles, table, pieces, log_sums, tiles_in_part, parts, scale, window,
-    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr,
+    V: tl.constexpr, K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some queries of one tile and key head, and one split of the tile's keys."""
     tile, head = tiles + 5 * tl.program_id(0), (tl.program_id(1) % KV_HEADS).to(tl.int64)
@@ -116,8 +116,8 @@ def _attend(
 @triton.jit
 def _attend_queries(
     q, q_stride, keys, values, positions, tile, table, pieces, log_sums, piece, count, head, skipped, scale, window,
-    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    CHUNK: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr,
+    V: tl.constexpr, K_BLOCK: tl.constexpr, V_BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     query, i, j = skipped + tl.arange(0, QUERIES), tl.arange(0, K_BLOCK)[None, :], tl.arange(0, V_BLOCK)[None, :]
     real = query < tl.load(tile + 1) * GROUP
