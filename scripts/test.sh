@@ -24,6 +24,11 @@ juicer)
     use_venv test,juicer
     exec "${pytest[@]}" tests/data/test_curation.py -k juicer "${@:2}"
     ;;
+models)
+    use_venv test
+    export OMP_NUM_THREADS=1
+    pytest+=(-n2 --dist loadgroup)
+    ;;
 install) use_venv test ;;
 manual)
     use_venv test,wandb
@@ -31,7 +36,7 @@ manual)
     ;;
 *)
     if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
-        echo "There is no test suite named $1. There are: vllm sglang megatron cluster postgres trackers oldest juicer install manual." >&2
+        echo "There is no test suite named $1. There are: models vllm sglang megatron cluster postgres trackers oldest juicer install manual." >&2
         exit 2
     fi
     use_venv test

@@ -13,6 +13,7 @@ from hybridrl.config.sections.model import FSDPConfig, OptimConfig, TrainedModel
 from hybridrl.config.sections.rollout import RolloutConfig
 from hybridrl.engine.fsdp.engine import FSDPEngine
 from hybridrl.engine.hf.lora import load_peft
+from hybridrl.engine.hf.parts import blocks, language_part
 from hybridrl.planner.architecture import read_architecture
 from hybridrl.rollout import GenerationRequest, SamplingParams
 from hybridrl.rollout.native import NativeRollout
@@ -57,13 +58,16 @@ def engine_for(config, ulysses=1, **options):
     return FSDPEngine(config, fsdp, optim, torch.device("cpu"), vocab_size=VOCAB, **options)
 
 
-def gradient_error(engine, model):
-    ours = {name: whole(p.grad) for name, p in engine.model.named_parameters() if p.grad is not None}
+def gradient_of(engine):
+    return {name: whole(p.grad) for name, p in engine.model.named_parameters() if p.grad is not None}
+
+
+def gradient_error(ours, model):
+    """The largest, and whose it is."""
     theirs = {name.removeprefix("base_model.model."): p.grad for name, p in model.named_parameters()}
-    theirs = {name: gradient for name, gradient in theirs.items() if gradient is not None}
-    for name, weight in engine.model.named_parameters():  # transformers unfreezes tables of sines as it loads them.
-        if name.endswith("embed_positions.weight") and not weight.requires_grad:
-            theirs.pop(name, None)
+    # transformers unfreezes tables of sines as it loads them.
+    sines = {f"{name}.weight" for name, module in model.named_modules() if "Sinusoidal" in type(module).__name__}
+    theirs = {name: gradient for name, gradient in theirs.items() if gradient is not None and name not in sines}
     # Weight by weight, so that a small one cannot hide, such as a sink or a router. Some are 0 but for rounding.
     floor = 1e-3 * max(gradient.norm() for gradient in theirs.values())
     errors = {
@@ -79,8 +83,10 @@ def _gap(ours, theirs):
 
 def _differing(a, b):
     if isinstance(a, dict) and isinstance(b, dict):
-        return {key: _differing(a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
-    return a, b
+        # Building a model fills in the precision of its parts.
+        pairs = {key: _differing(a.get(key), b.get(key)) for key in a | b if key != "dtype" or b.get(key)}
+        return {key: pair for key, pair in pairs.items() if pair}
+    return None if a == b else (a, b)
 
 
 class Trial:
@@ -100,6 +106,8 @@ class Trial:
 
     def run(self, folder):
         assert read_architecture(self.config, "tokens").parameters == self.engine.model.num_parameters()
+        for block in blocks(language_part(self.engine.model)):
+            assert any(weight.requires_grad for weight in block.parameters()), "A layer learns nothing."
         model = self._saved(folder / "0") if self.lora else self.model
         for step in (1, 2):
             before = {name: weight.clone() for name, weight in self.engine.named_weights()}
@@ -124,7 +132,7 @@ class Trial:
         _, seen = self.engine.forward_backward(batch, Loss("log_probs"), observe=["log_probs"])
         gap = _gap(seen["log_probs"], expected)
         assert gap < TOLERANCE, f"The trainer's log-probs are off by {gap:.2g} in step {seed}."
-        error, name = gradient_error(self.engine, model)
+        error, name = gradient_error(gradient_of(self.engine), model)
         assert error < 10 * TOLERANCE, f"The gradient of {name} is off by {error:.2g} in step {seed}."
         self.engine.optimizer_step(0.2)
 
@@ -135,8 +143,7 @@ class Trial:
         given, saved = ({k: v.shape for f in x.glob("*.safetensors") for k, v in load_file(f).items()} for x in files)
         assert saved == given, f"The export's tensors differ in {sorted(set(saved.items()) ^ set(given.items()))[:3]}."
         given, saved = (json.loads((each / "config.json").read_text()) for each in files)
-        expected = json.loads(self.model.config.to_json_string())
-        assert saved in (given, expected), f"The export's config differs in {_differing(saved, given)}."
+        assert not _differing(saved, given), f"The export's config differs in {_differing(saved, given)}."
         merged = reload(self.model, files[1])
         if not self.lora:
             return merged
@@ -155,5 +162,4 @@ def on_ranks(path, pairs, ulysses, **options):
     """Run by every rank. Whether the engine took the fast path, and its gradient."""
     engine = engine_for(TrainedModelConfig(str(path), compute_dtype="float32", **options), ulysses)
     engine.forward_backward(own_rows(engine, batch_of(pairs)), Loss("log_probs"))
-    gradient = {name: whole(p.grad) for name, p in engine.model.named_parameters() if p.grad is not None}
-    return engine.module.packed and engine.module.chunked_head, gradient
+    return engine.module.packed and engine.module.chunked_head, gradient_of(engine)

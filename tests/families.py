@@ -62,8 +62,9 @@ _OWN = {
     "unlimited_ocr_text": dict(num_key_value_heads=4),
     "falcon_h1": dict(mamba_d_head=HEAD),
     "hunyuan_vl_text": dict(head_dim=HEAD),
+    # Its scores are of 4-bit numbers, so many are equal, and which of those is picked is undefined.
     "kolibri1_1": dict(num_hidden_layers=3, layer_types=["sliding_attention"] + ["indexed_attention"] * 2)
-    | dict(index_layers=[1], kv_source_layers=None, mlp_layer_types=None),
+    | dict(index_layers=[1], kv_source_layers=None, index_num_heads=2, index_topk=128, mlp_layer_types=None),
     "reformer": dict(axial_pos_embds=False),
     "xmod": dict(default_language="en_XX"),
     "zamba": dict(num_hidden_layers=4, layers_block_type=["linear_attention", "hybrid"] * 2),

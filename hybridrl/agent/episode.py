@@ -28,7 +28,7 @@ class Sample:
     rewards: list[float] = field(default_factory=list)
     finish_reason: str | None = None
     routed_experts: np.ndarray | None = None
-    images: tuple[bytes, ...] = ()  # Those of the task, if the sample begins with its prompt.
+    images: tuple[bytes, ...] = ()  # The task's, if the sample begins with its prompt, and then its messages'.
 
     @property
     def ids(self) -> list[int]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hybridrl.agent.episode import Episode, EpisodeOver, Sample
-from hybridrl.agent.template import Template, Tools
+from hybridrl.agent.template import IMAGES, Template, Tools, images_of
 from hybridrl.agent.tool_calls import ToolCall, parse_tool_calls
 from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
+from hybridrl.data.images import MAX_IMAGES, image_file
 from hybridrl.data.messages import IMAGE, Message, to_message
 from hybridrl.rollout import GenerationRequest, GenerationResult, SamplingParams
 from hybridrl.rollout.seeds import derive_seed
@@ -69,6 +70,7 @@ class Policy:
         self.episode = Episode()
         self._config, self._template, self._generate = config, template, generate
         self._sampling, self.seed, self._task = sampling, seed, task
+        self.sees = template.processor is not None  # Whether messages may hold images.
         self._home = asyncio.get_running_loop()
         self._tips: dict[Sample, _Tip] = {}
         self._busy: set[Sample] = set()
@@ -125,7 +127,8 @@ class Policy:
         shown = task and task.images and any(IMAGE in m["content"] for m in history if m["role"] == "user")
         if task and shown and ids[: len(task.prompt_ids)] != task.prompt_ids:
             raise ConfigError(f"{task.origin}: a history with images must begin with the task's prompt, unchanged.")
-        result, sample, before = await self._draw(ids, max_tokens, stop)
+        seen = {sample: sample.images for sample in self.episode.samples}
+        result, sample, before = await self._draw(ids, max_tokens, stop, images_of(history))
         text = self._template.decode(result.token_ids)
         reply = Reply(text, *(parse_tool_calls(text) if tools else (text, [])), result, len(ids))
         forms = reply.message, reply.message | {"content": reply.before(stop)}, {"role": "assistant", "content": text}
@@ -136,6 +139,7 @@ class Policy:
             if self._tips.get(sample) is not tip or sample.ids != tip.ids or sample in self._busy or self._closed:
                 return
             sample.cut(*before)
+            sample.images = seen.get(sample, ())
             del self._tips[sample]
             self._tips |= {sample: earlier} if earlier else {}
             self.episode.samples[:] = [other for other in self.episode.samples if other.token_ids]
@@ -143,7 +147,7 @@ class Policy:
             self.turns, self._latest = self.turns - 1, next(reversed(self.episode.samples), None)
 
         self._undo[id(reply)] = undo
-        self.episode.messages = [*history, reply.message]
+        self.episode.messages = [*map(_as_logged, history), reply.message]
         return reply
 
     def _tokens(self, history: list[Message], keys: list[Any], tools: Tools) -> list[int]:
@@ -160,18 +164,26 @@ class Policy:
         return template.encode(template.render(history, tools))
 
     async def _draw(
-        self, ids: list[int], max_tokens: int | None, stop: Sequence[str]
+        self, ids: list[int], max_tokens: int | None, stop: Sequence[str], images: tuple[bytes, ...] | None = None
     ) -> tuple[GenerationResult, Sample, tuple[int, str | None]]:
-        """The result, the sample that it went to, and what `Sample.cut` needs to take it out again."""
+        """The result, the sample that it went to, and what `Sample.cut` needs to take it out again.
+
+        `images` are those that messages have added to the task's. Unset, the sample keeps its own.
+        """
         data, rollout = self._config.data, self._config.actor_rollout_ref.rollout
         if self._closed:
             raise RuntimeError("This episode has ended.")
+        task = self._task
+        own = task.images if task and task.images and ids[: len(task.prompt_ids)] == task.prompt_ids else ()
         begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
+        begun = [s for s in begun if images is None or s.images == (*own, *images)[: len(s.images)]]
         # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
         sample = max(begun, key=lambda s: len(s.ids), default=None) or Sample(ids[: data.max_prompt_length])
-        if (task := self._task) and task.images and ids[: len(task.prompt_ids)] == task.prompt_ids:
-            sample.images = task.images
+        images = sample.images or own if images is None else (*own, *images)
         room = len(sample.prompt_ids) + data.max_response_length - len(ids)
+        if len(images) > MAX_IMAGES:
+            self.episode.truncated = True
+            raise EpisodeOver(f"{EpisodeOver.REACHED} the {MAX_IMAGES} images that a sequence may have.")
         if room < 1 or self.turns == rollout.multi_turn.max_assistant_turns:
             self.episode.truncated = True
             limit = "data.max_response_length" if room < 1 else "rollout.multi_turn.max_assistant_turns"
@@ -182,7 +194,7 @@ class Policy:
         self.turns, self._draws = self.turns + 1, self._draws + 1
         self._busy.add(sample)
         routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
-        request = GenerationRequest(ids, params, seed, with_routing=routing, images=sample.images)
+        request = GenerationRequest(ids, params, seed, with_routing=routing, images=images)
         self._calls.add(call := asyncio.ensure_future(self._generate(request)))
         try:
             result = await call
@@ -198,6 +210,7 @@ class Policy:
         self.episode.samples[:] = [*(other for other in self.episode.samples if other is not sample), sample]
         before = len(sample.token_ids), sample.finish_reason
         sample.extend(ids[len(sample.ids) :], result)
+        sample.images = images
         self._latest = sample
         self.episode.texts.append(self._template.decode(result.token_ids))
         return result, sample, before
@@ -207,13 +220,20 @@ def _normalised(message: Mapping[str, Any], number: int) -> Message:
     """Templates take a call's arguments as an object, where OpenAI's clients hold them as JSON text."""
     dumped = message.model_dump() if hasattr(message, "model_dump") else copy.deepcopy(dict(message))
     normal = to_message(dumped, number)
+    if normal.get(IMAGES):
+        normal[IMAGES] = tuple(map(image_file, normal[IMAGES]))
     for call in normal.get("tool_calls") or ():
         with contextlib.suppress(ValueError, TypeError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return normal
 
 
+def _as_logged(message: Message) -> Message:
+    rest = {key: value for key, value in message.items() if key != IMAGES}
+    return rest | {"content": IMAGE * len(message.get(IMAGES) or ()) + message["content"]}
+
+
 def _key(message: Message) -> Any:
     """What must be the same for a message to count as unchanged."""
     calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
-    return message["role"], message["content"].strip(), calls
+    return message["role"], message["content"].strip(), calls, message.get(IMAGES) or ()

@@ -21,6 +21,7 @@ from hybridrl.agent.tools.session import ToolSession
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.sections.entries import auxiliary_models
 from hybridrl.data import Task
+from hybridrl.data.processor import Processor
 from hybridrl.reward.chat_client import Access, ChatClient
 from hybridrl.rollout import SamplingParams
 from hybridrl.runtime.stopwatch import Stopwatch
@@ -80,6 +81,7 @@ class Runners:
         self,
         config: Config,
         tokenizer: Any,
+        processor: Processor | None,
         batcher: Batcher,
         loops: Mapping[str, bytes | str],
         servers: Mapping[str, Sequence[Access]],
@@ -93,7 +95,7 @@ class Runners:
         self._running: set[asyncio.Future[Episode]] = set()
         data = config.data
         self._template = Template(
-            tokenizer, data.apply_chat_template_kwargs, data.max_prompt_length + data.max_response_length
+            tokenizer, data.apply_chat_template_kwargs, data.max_prompt_length + data.max_response_length, processor
         )
         self._room = asyncio.Semaphore(rollout.agent.max_concurrent)
         self._shared = _Runner(self._catalog)

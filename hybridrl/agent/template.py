@@ -5,18 +5,28 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybridrl.data.encoding import encode_within
+from hybridrl.data.encoding import encode_within, expanded, needs_parts
+from hybridrl.data.images import upright_size
 from hybridrl.data.messages import Message
+from hybridrl.data.processor import Processor
 from hybridrl.data.supervised.masks import REPLY_MARK
 from hybridrl.errors import ConfigError
 
 Tools = Sequence[Mapping[str, Any]] | None
+IMAGES = "images"  # A message may hold the files of images under this key.
+
+
+def images_of(messages: Sequence[Message]) -> tuple[bytes, ...]:
+    return tuple(image for message in messages for image in message.get(IMAGES) or ())
 
 
 class Template:
-    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], limit: int = sys.maxsize) -> None:
+    def __init__(
+        self, tokenizer: Any, kwargs: Mapping[str, Any], limit: int = sys.maxsize, processor: Processor | None = None
+    ) -> None:
         """Of a text with far more than `limit` tokens, only enough are made to show that."""
         self.tokenizer, self._kwargs, self._limit = tokenizer, dict(kwargs), limit
+        self.processor = processor
         self._kwargs.pop("continue_final_message", None)
         added = tokenizer.added_tokens_decoder
         # Some tokenizers mark the tags of tool calls and of thinking as special, but they are part of the text.
@@ -30,7 +40,22 @@ class Template:
         options = (
             self._kwargs | {"tokenize": False, "add_generation_prompt": True} | ({"tools": tools} if tools else {})
         )
-        return str(self.tokenizer.apply_chat_template([self._as_text(message) for message in messages], **options))
+        text = str(self.tokenizer.apply_chat_template([self._shown(message) for message in messages], **options))
+        if not (images := images_of(messages)):
+            return text
+        if self.processor is None:
+            raise ConfigError("A message has an image, and this model has no vision tower.")
+        try:
+            return expanded(text, list(map(upright_size, images)), self.processor)
+        except ValueError as error:
+            raise ConfigError(f"The chat template does not show a conversation's images: {error}") from None
+
+    def _shown(self, message: Message) -> Message:
+        """A message's `images` come before its text."""
+        shown, images = self._as_text({k: v for k, v in message.items() if k != IMAGES}), message.get(IMAGES) or ()
+        if images or (self.processor and needs_parts(self.tokenizer)):
+            shown["content"] = [{"type": "image"}] * len(images) + [{"type": "text", "text": shown["content"]}]
+        return shown
 
     def _as_text(self, message: Message) -> Message:
         """A tool or a user that writes a control token must not end a turn with it. A zero-width space breaks it."""

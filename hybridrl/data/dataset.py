@@ -87,7 +87,7 @@ class PromptDataset:
         self.any_inferred = False
         self.truths = Truths(key)
         self._tokenizer, self._config, self._plan, self._processor = tokenizer, config, plan, processor
-        self._report, self._lock, self._pictured = report, threading.Lock(), False
+        self._report, self._lock, self.has_images = report, threading.Lock(), False
         self._spool, self._album = Spool(), ImageStore()
         self._source_of: dict[int, str] = {}  # By the table's labels.
 
@@ -108,7 +108,7 @@ class PromptDataset:
         else:
             kept = self.usable(range(len(self)))
             self._indices, self._places, self._table = self._indices[kept], self._places[kept], RowTable((), ())
-        if processor and not self._pictured:
+        if processor and not self.has_images:
             seen = f"a sample of {key}" if self.lazy else key
             logger.warning(
                 "This is a vision-language model, but no row of %s has images in data.image_key's column.", seen
@@ -262,7 +262,7 @@ class PromptDataset:
         return cut
 
     def _store(self, row: Row, ids: list[int]) -> tuple[int, int]:
-        self.longest_prompt, self._pictured = max(self.longest_prompt, len(ids)), self._pictured or bool(row.images)
+        self.longest_prompt, self.has_images = max(self.longest_prompt, len(ids)), self.has_images or bool(row.images)
         self.inferred["prompts"] |= {row.prompt_column} - {self._config.prompt_key}
         self.inferred["answers"] |= {row.answer_column or ""} - {self._config.answer_key, ""}
         # Only these bytes, made here from parsed values, are ever unpickled.

@@ -5,6 +5,7 @@ import io
 import re
 import reprlib
 import zlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +57,15 @@ def upright_size(data: bytes) -> tuple[int, int]:
     """That of `decode_image`."""
     image = open_image(data)
     return image.size[::-1] if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else image.size
+
+
+@lru_cache(maxsize=16)  # A group's requests follow one another.
+def data_url(data: bytes) -> str:
+    """Upright and without transparency, as the trainer's processor sees it, whatever a server would make of either."""
+    image = open_image(data)
+    if image.mode != "RGB" or image.getexif().get(_ORIENTATION, 1) != 1 or image.format not in ("PNG", "JPEG"):
+        data = image_file(decode_image(data))
+    return f"data:{open_image(data).get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
 
 
 def image_file(image: Any) -> bytes:

@@ -39,6 +39,7 @@ class Prompts:
         for shared in self.val_sets.keys() & (self.val_sets[None].sources if None in self.val_sets else set()):
             raise ConfigError(f"data.val_sets.{shared} would share its metrics with that source of data.val_files.")
         self.longest = max(dataset.longest_prompt for dataset in datasets)
+        self.has_images = any(dataset.has_images for dataset in datasets)
 
     def require_ground_truths(self, sources: Container[str]) -> None:
         for dataset in (self.train, *self.val_sets.values()) if self._data.require_ground_truth else ():

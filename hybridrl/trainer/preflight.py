@@ -79,6 +79,8 @@ def _check_extras(config: Config) -> None:
     needed = [(f"trainer.logger={name}", name, name) for name in trainer.loggers if name in TRACKERS]
     if roles.model.uses_lora:
         needed.append(("LoRA", "peft", "lora"))
+    if roles.model.load_in_4bit:
+        needed.append(("actor_rollout_ref.model.load_in_4bit", "bitsandbytes", "qlora"))
     maybe_cluster = trainer.ray_address or os.environ.get("RAY_ADDRESS") or "ray" in sys.modules
     if trainer.mode == "both" and not maybe_cluster:
         if roles.actor.strategy == "megatron":
@@ -172,36 +174,29 @@ def check_back_ends(config: Config, workers: int, installed: bool) -> None:
             check_fsdp(load_model_config(model), role[section], ranks, f"{key}.{section}")
     if roles.actor.router_replay.mode != "disabled":
         check_routing(load_model_config(roles.model), "actor_rollout_ref.actor.router_replay.mode")
-    _check_kind(config, {key: model for key, (_, model, _) in placed.items() if key != "reward_model"})
+    _check_encoder(config)
     if roles.rollout.quantization and not roles.rollout.urls:
         check_fp8_shards(load_model_config(roles.model), roles.rollout)
     if installed and roles.rollout.name != "native" and not roles.rollout.urls:
         check_installed(engine_adapter(roles.rollout.name), roles.rollout.python)
 
 
-def _check_kind(config: Config, readers: dict[str, ModelConfig]) -> None:
-    """What an actor that takes images, or has an encoder, asks of the rest of the run."""
-    from hybridrl.data.processor import takes_images
+def _check_encoder(config: Config) -> None:
+    """What an actor with an encoder asks of the rest of the run."""
     from hybridrl.engine.hf.model import load_model_config
     from hybridrl.engine.hf.seq2seq import is_seq2seq
 
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    actor = load_model_config(model)
-    if not (takes_images(actor) or is_seq2seq(actor)):
+    if not is_seq2seq(load_model_config(model)):
         return
-    what = f"{model.path} is {'a vision-language' if takes_images(actor) else 'an encoder-decoder'} model"
+    what = f"{model.path} is an encoder-decoder model"
     if rollout.name != "native":
         raise ConfigError(f"{what}, which needs actor_rollout_ref.rollout.name=native, not {rollout.name}.")
-    if is_seq2seq(actor) and (
-        rollout.multi_turn.enable or rollout.agent.default_agent_loop not in (None, "single_turn_agent")
-    ):
+    if rollout.multi_turn.enable or rollout.agent.default_agent_loop not in (None, "single_turn_agent"):
         raise ConfigError(f"{what}, which writes one turn. Unset multi_turn.enable and agent.default_agent_loop.")
-    for key, other in readers.items():
-        if takes_images(actor) and (kind := load_model_config(other).model_type) != actor.model_type:
-            raise ConfigError(f"{what}, so {key} needs one of the kind {actor.model_type} too, and not {kind}.")
 
 
-def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
+def check_models(config: Config, tokenizer: Any, longest_prompt: int, has_images: bool = False) -> None:
     from hybridrl.engine.hf.model import load_model_config
     from hybridrl.engine.megatron.support import without_tuning
     from hybridrl.engine.optimizer import build_optimizer
@@ -214,7 +209,7 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
         readers["actor_rollout_ref.ref.model"] = ModelConfig(
             roles.ref.model.path, trust_remote_code=roles.model.trust_remote_code
         )
-    others = trained_roles(config)
+    others, actor_kind = trained_roles(config), load_model_config(roles.model).model_type
     readers |= {f"{name}.model": role.model for name, role in others.items()}
     for key, model in readers.items():
         positions = getattr(load_model_config(model).get_text_config(), "max_position_embeddings", None)
@@ -222,6 +217,10 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
             raise ConfigError(
                 f"{model.path} reads at most {positions} tokens, but the longest prompt has {longest_prompt} and "
                 f"data.max_response_length is {config.data.max_response_length}."
+            )
+        if has_images and (kind := load_model_config(model).model_type) != actor_kind:
+            raise ConfigError(
+                f"The prompts have images, so {key} must be of the kind {actor_kind} too, and not {kind}."
             )
         own_tokenizer = model is not roles.model and (model.path != roles.model.path or model.tokenizer_path)
         if own_tokenizer and tokenizer_of(model).get_vocab() != tokenizer.get_vocab():
@@ -237,3 +236,5 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int) -> None:
         build_optimizer([weight.requires_grad_()], optim, None if role.strategy == "megatron" else [weight])
         if model.uses_lora:
             import_extra("peft", "lora")
+        elif model.load_in_4bit:
+            raise ConfigError("load_in_4bit freezes the model's matrices, so it needs a lora_rank beside it.")

@@ -53,7 +53,7 @@ def set_up(placement: Placement, checkpoints: Checkpoints, run_folder: Path, sta
     identity = warmup.identity if warmup else {"steps": 0}
     checkpoints.expect("warmup", ", ".join(config.warmup.data.train_files) or "none", identity)
 
-    check_models(config, tokenizer, prompts.longest)
+    check_models(config, tokenizer, prompts.longest, prompts.has_images)
     check_back_ends(config, placement.workers, installed=not placement.on_cluster)
     scorer = None
     if scores and config.reward.effective_rule_weight and prompts.scored_sources:

@@ -60,8 +60,8 @@ class RolloutHost(Worker):
     def start_rollout(self, lora_rank: int = 0) -> None:
         roles, data = self.config.actor_rollout_ref, self.config.data
         config = roles.rollout
+        processor = processor_of(self.config)
         if config.name == "native":
-            processor = processor_of(self.config)
             alone = has_device_to_itself(self.config)
             self.rollout = NativeRollout(
                 roles.model, config, self.tokenizer, self.device, self.compute, processor, alone
@@ -83,6 +83,7 @@ class RolloutHost(Worker):
                     self.device,
                     max_length=min(longest, positions or longest),
                     log=Path(self.config.trainer.default_local_dir, "logs", log_name).expanduser(),
+                    processor=processor,
                     lora_rank=lora_rank,
                     sleeps=config.placement == "colocated" and config.free_cache_engine,
                     with_routing=roles.actor.router_replay.mode == "R3",
@@ -197,7 +198,9 @@ class RolloutHost(Worker):
 
         if self._runners is None:
             batcher = self.batcher(self.config.actor_rollout_ref.rollout.agent.lockstep)
-            self._runners = Runners(self.config, self.tokenizer, batcher, **options.agents or {})
+            self._runners = Runners(
+                self.config, self.tokenizer, processor_of(self.config), batcher, **options.agents or {}
+            )
         seeds = prompts["seed"].tolist(), prompts["group_seed"].tolist()
         running = self._runners.start(list(map(Job, prompts["task"], prompts["sampling"], *seeds)))
 

@@ -74,7 +74,7 @@ def test_every_family_gives_the_plain_gradient(inline_pool, tiny, family, caplog
     gradient, loss = expected(family, batch)
     [(actual, actual_loss, _)] = group.gradient(batch)
     assert relative_error(actual, gradient) < 1e-4 and actual_loss == pytest.approx(loss, rel=1e-5)
-    falls_back = family in ("bloom", "mamba", "lfm2")
+    falls_back = family in ("bloom", "mamba")
     assert group.run(lambda e: (e.module.packed, e.module.chunked_head)) == [(not falls_back, True)]
     assert caplog.text.count("runs padded") == falls_back
 

@@ -333,7 +333,7 @@ def test_a_model_that_is_not_packed_is_refused_ulysses(four, tiny):
         ("llama", 8, (0, 1), r"fsdp_size=0"),
         ("llama", 3, (-1, 2), r"critic.fsdp.ulysses_sequence_parallel_size=2 must divide the 3 workers"),
         ("llama", 8, (-1, 8), r"4 attention heads"),
-        ("lfm2", 2, (-1, 2), r"conv layers"),
+        ("mamba", 2, (-1, 2), r"neither a delta rule"),
         ("bloom", 2, (-1, 2), r"AttentionInterface"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.core_model_loading import Chunk, WeightConverter
 
 from hybridrl.config.sections.model import ModelConfig
@@ -15,8 +15,9 @@ from hybridrl.engine.hf import export, stored_weights
 from hybridrl.engine.hf.model import distinct_weights, meta_model, open_model
 from hybridrl.errors import HybridRLError
 from tests.engine.ranks import build, step, weights
+from tests.families import save_family
 from tests.oracle import plain_outputs, random_batch, relative_error
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import tiny_model
 
 BATCH = random_batch()
 
@@ -43,13 +44,11 @@ def test_checkpoint_names_are_those_of_the_files_and_come_as_the_stream_does(tin
     assert len(list(stream)) == len(loaded(path)) - 1
 
 
-def test_the_text_part_of_a_larger_model_has_its_names_in_that_model(tmp_path):
-    text = FAMILIES["qwen3"][1] | dict(vocab_size=64, layer_types=["full_attention"] * 2)
-    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
-    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
-    stored = {name: t for name, t in load_file(tmp_path / "model.safetensors").items() if "visual" not in name}
-    assert relative_error(dict(export.checkpoint_names(config, loaded(tmp_path).items())), stored) == 0
+@pytest.mark.parametrize("kind", ["qwen3_5", "llama4", "kimi_k25"])
+def test_a_server_gets_a_multimodal_model_whole_and_under_the_names_of_its_files(tmp_path, kind):
+    model = save_family(tmp_path, kind)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert relative_error(dict(export.checkpoint_names(model.config, distinct_weights(model))), stored) == 0
 
 
 def test_a_rank_reads_only_its_own_experts(moe, monkeypatch):

@@ -1,6 +1,8 @@
 """Tiny vision-language and encoder-decoder models, and the plain way to run them, with none of our code in it."""
 
 import io
+import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from tests.families import tiny_config, tiny_of
 from tests.tiny import EOS, tiny_tokenizer
 
 _TEMPLATE = (
@@ -18,15 +21,13 @@ _TEMPLATE = (
 _TEXT = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
 _TEXT |= dict(bos_token_id=1, eos_token_id=EOS, pad_token_id=None, initializer_range=0.2)
 _TOWER = dict(hidden_size=16, intermediate_size=24, patch_size=4, initializer_range=0.2)
-VISION = ("idefics3", "qwen2_5_vl")
+VISION = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3")
 KINDS = (*VISION, "t5", "flan_t5")
 
 
-class _QwenWithoutVideo(hf.Qwen2_5_VLProcessor):
-    """Its video processor needs torchvision."""
-
-    def check_argument_for_proper_class(self, name, argument):
-        pass
+def _without_video(cls):
+    """Video processors need torchvision."""
+    return type(cls.__name__, (cls,), {"check_argument_for_proper_class": lambda *_: None})
 
 
 def _idefics3():
@@ -43,19 +44,90 @@ def _idefics3():
     return hf.Idefics3ForConditionalGeneration(config), processor
 
 
-def _qwen2_5_vl():
+def _qwen_tokenizer():
     tokenizer = tiny_tokenizer(_TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"))
     names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     tokenizer.add_tokens([f"<|{name}|>" for name in names.values()], special_tokens=True)
+    return tokenizer, {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
+
+
+def _qwen2_5_vl():
+    tokenizer, ids = _qwen_tokenizer()
     images = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
     rope = dict(rope_type="default", rope_theta=100.0, mrope_section=[2, 3, 3])
     config = hf.Qwen2_5_VLConfig(
         text_config=dict(_TEXT, vocab_size=len(tokenizer), rope_parameters=rope),
         vision_config=dict(_TOWER, depth=2, num_heads=2, out_hidden_size=32, window_size=16, fullatt_block_indexes=[1]),
-        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()},
+        **ids,
     )
-    processor = _QwenWithoutVideo(images, tokenizer, None, tokenizer.chat_template)
+    processor = _without_video(hf.Qwen2_5_VLProcessor)(images, tokenizer, None, tokenizer.chat_template)
     return hf.Qwen2_5_VLForConditionalGeneration(config), processor
+
+
+def _qwen3(kind, **text):
+    tokenizer, ids = _qwen_tokenizer()
+    images = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
+    tower = dict(patch_size=4, num_position_embeddings=16) | (
+        dict(deepstack_visual_indexes=[0]) if kind == "qwen3_vl" else {}
+    )
+    config = tiny_config(kind, text_config=dict(vocab_size=len(tokenizer)) | text, vision_config=tower, **ids)
+    return tiny_of(config), _without_video(hf.Qwen3VLProcessor)(images, tokenizer, None, tokenizer.chat_template)
+
+
+def _gemma_tokenizer(marker):
+    tokenizer = tiny_tokenizer(_TEMPLATE.replace("IMAGE", marker))
+    tokens = dict(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>", audio_token="<sound>")
+    tokens |= dict(boa_token="<boa>", eoa_token="<eoa>")
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        extra_special_tokens=tokens,
+        chat_template=tokenizer.chat_template,
+        **tokenizer.special_tokens_map,
+    )
+
+
+def _gemma3():
+    """The tokens of an image see one another in every layer, within a window that is shorter than it."""
+    tokenizer = _gemma_tokenizer("<boi>")
+    processor = hf.Gemma3Processor(
+        hf.Gemma3ImageProcessorPil(size={"height": 24, "width": 24}), tokenizer, tokenizer.chat_template, 9
+    )
+    text = dict(
+        vocab_size=len(tokenizer),
+        sliding_window=6,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    ids = {f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")}
+    config = tiny_config(
+        "gemma3", text_config=text, vision_config=dict(image_size=24, patch_size=4), mm_tokens_per_image=9, **ids
+    )
+    return tiny_of(config), processor
+
+
+def _gemma4():
+    """Only in the layers with a window, and each layer has an embedding of its own."""
+    tokenizer = _gemma_tokenizer("<soft>")
+    images = hf.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
+    processor = _without_video(hf.Gemma4Processor)(None, images, tokenizer, None, tokenizer.chat_template)
+    text = dict(vocab_size=len(tokenizer) + 1, use_bidirectional_attention="vision")
+    tower = dict(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2
+    )
+    tower |= dict(head_dim=16, patch_size=4, position_embedding_size=64, initializer_range=0.2)
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")}
+    return tiny_of(tiny_config("gemma4", text_config=text, vision_config=tower, **ids)), processor
+
+
+def _mistral3():
+    """A token ends each row of an image."""
+    pytest.importorskip("torchvision", reason="Pixtral's processor needs torchvision")
+    tokenizer = tiny_tokenizer(_TEMPLATE.replace("IMAGE", "[IMG]"))
+    tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
+    images = hf.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
+    processor = hf.PixtralProcessor(images, tokenizer, 4, 2, tokenizer.chat_template)
+    parts = dict(text_config=dict(vocab_size=len(tokenizer)), vision_config=dict(patch_size=4, image_size=32))
+    return tiny_of(tiny_config("mistral3", **parts, image_token_index=processor.image_token_id)), processor
 
 
 def _t5(flan):
@@ -72,12 +144,13 @@ def _t5(flan):
 class Plain:
     """A model, saved in `path`, with its processor or tokenizer."""
 
-    def __init__(self, kind, folder):
+    def __init__(self, kind, folder, **text):
         torch.manual_seed(0)
         self.path, self.sees = str(folder), kind in VISION
         if self.sees and hf.__version__.startswith("5.17."):
             pytest.importorskip("torchvision", reason="transformers 5.17 needs torchvision for images")
-        makers = {"idefics3": _idefics3, "qwen2_5_vl": _qwen2_5_vl}
+        makers = {"idefics3": _idefics3, "qwen2_5_vl": _qwen2_5_vl, "gemma3": _gemma3, "gemma4": _gemma4}
+        makers |= {"mistral3": _mistral3} | {name: partial(_qwen3, name, **text) for name in ("qwen3_vl", "qwen3_5")}
         self.model, self.processor = makers[kind]() if self.sees else _t5(kind == "flan_t5")
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
         with torch.no_grad():
@@ -85,6 +158,9 @@ class Plain:
                 parameter.add_(0.1 * torch.randn_like(parameter) * (parameter.ndim == 1))
         for part in (self.model, self.tokenizer, *([self.processor.image_processor] if self.sees else [])):
             part.save_pretrained(folder)
+        if self.sees:
+            settings = {key: value for key, value in self.processor.to_dict().items() if isinstance(value, int | str)}
+            (folder / "processor_config.json").write_text(json.dumps(settings))
 
     def inputs(self, text, images=()):
         if not self.sees:
@@ -113,6 +189,10 @@ class Plain:
         inputs |= {"input_ids": shown, "attention_mask": torch.ones_like(real)}
         if "mm_token_type_ids" in inputs:
             inputs["mm_token_type_ids"] = (shown == model.config.image_token_id).int()
+        if "token_type_ids" in inputs:
+            inputs["token_type_ids"] = (shown == model.config.image_token_id).int()
+        if model.config.model_type == "gemma4":  # Its forward pass embeds any placeholder as padding, here token 0.
+            real = shown * (shown != model.config.image_token_id)
         with model.get_input_embeddings().register_forward_pre_hook(lambda *_: (real,)):
             output = model(**inputs, use_cache=False, output_hidden_states=True)
         logits, states = (x[0, -1 - response.shape[1] : -1] for x in (output.logits, output.hidden_states[-1]))

@@ -1,18 +1,23 @@
 """Short whole runs. Each step compares the rollout's log-probs with the trainer's."""
 
 import pickle
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoImageProcessor, AutoProcessor
 
 from hybridrl.checkpoint.export import choose_checkpoint, export_model
 from hybridrl.config import ConfigError, load_config
 from hybridrl.trainer.preflight import check_back_ends
+from tests.families import save_family
 from tests.runs import Recording, on_pool, overrides, train
+from tests.tiny import VOCAB
 
 AGENTS = """
 from hybridrl.agent import Workflow, register_workflow
@@ -23,6 +28,23 @@ class LooksAgain(Workflow):
         reply = await self.policy.chat(task.raw_prompt, max_tokens=3)
         await self.policy.chat([*task.raw_prompt, reply.message, {"role": "user", "content": "Sure?"}], max_tokens=3)
         await self.policy.chat([{"role": "user", "content": "Something else"}], max_tokens=3)
+"""
+ZOOMS = """
+from PIL import Image
+from hybridrl.agent import Workflow, function_tool, register_workflow
+from hybridrl.agent.tool_calls import ToolCall
+
+@function_tool
+def zoom():
+    "Look closer."
+    return Image.effect_noise((16, 24), 80)
+
+@register_workflow("zooms")
+class Zooms(Workflow):
+    async def run(self, task):
+        reply = await self.policy.chat(task.raw_prompt, max_tokens=2)
+        shown = await self.tools.answer([ToolCall("zoom", {})])
+        await self.policy.chat([*task.raw_prompt, reply.message, *shown], max_tokens=2)
 """
 
 
@@ -52,7 +74,7 @@ class Checked(Recording):
         return metrics
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "flan_t5"])
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "qwen3_5", "gemma4", "flan_t5"])
 def test_ppo_with_a_reference_and_a_critic_exports_what_it_trained(plain, tmp_path, kind):
     model = plain(kind)
     settings = "algorithm.adv_estimator=gae", "actor.use_kl_loss=true", "critic.ppo_mini_batch_size=4"
@@ -118,15 +140,71 @@ def test_on_two_workers_with_a_frozen_tower_and_smaller_images(plain, ray_pool, 
 @pytest.mark.parametrize(
     ("kind", "setting", "message"),
     [
-        ("idefics3", "rollout.name=vllm", "vision-language model, which needs .*rollout.name=native"),
         ("t5", "rollout.name=sglang", "encoder-decoder model, which needs .*rollout.name=native"),
         ("qwen2_5_vl", "actor.strategy=megatron", "cannot run this model: it is a qwen2_5_vl model"),
         ("t5", "actor.strategy=megatron", "cannot run this model: it is a t5 model"),
         ("t5", "rollout.agent.default_agent_loop=tool_agent", "writes one turn"),
-        ("idefics3", "ref.model.path={text}", "ref needs one of the kind idefics3 too"),
     ],
 )
-def test_what_cannot_run_them_says_so(plain, tiny, tmp_path, kind, setting, message):
-    config = load_config(overrides(tmp_path, plain(kind).path, [setting.format(text=tiny())]))
+def test_what_cannot_run_them_says_so(plain, tmp_path, kind, setting, message):
+    config = load_config(overrides(tmp_path, plain(kind).path, [setting]))
     with pytest.raises(ConfigError, match=message):
         check_back_ends(config, 1, installed=False)
+
+
+def test_a_reference_of_text_serves_only_while_the_prompts_have_no_images(plain, tmp_path):
+    model = plain("qwen3_5")
+    text = transformers.AutoModelForCausalLM.from_pretrained(model.path)
+    for part in (text, model.tokenizer):
+        part.save_pretrained(tmp_path / "text")
+    settings = "actor.use_kl_loss=true", f"ref.model.path={tmp_path}/text", "trainer.total_training_steps=1"
+    with pytest.raises(ConfigError, match="must be of the kind qwen3_5 too"):
+        train(tmp_path / "images", model.path, *data_for(model, tmp_path), *settings)
+    assert abs(train(tmp_path / "plain", model.path, *settings).series("actor/kl_loss")[0]) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "llama4", "mistral3"])
+def test_on_text_a_tower_needs_no_processor_and_is_exported_as_it_came(tmp_path, kind):
+    model = save_family(source := tmp_path / "model", kind)
+    tensors = load_file(source / "model.safetensors") | {"mtp.fc.weight": torch.randn(3, 3)}
+    save_file(tensors, source / "model.safetensors")
+    settings = "actor.optim.optimizer=AdamW", "actor.optim.weight_decay=0.1", "actor.optim.lr=0.01"
+    run = train(tmp_path / "run", source, *settings, "actor.checkpoint.save_contents=[model,optimizer]")
+    export_model(choose_checkpoint(str(run.path)), exported := tmp_path / "exported")
+    saved = load_file(exported / "model.safetensors")
+    kept = {name for name in tensors if torch.equal(saved[name], tensors[name])}
+    assert saved.keys() == tensors.keys() and "mtp.fc.weight" in kept
+    assert kept >= {name for name in tensors if re.search("vis|projector", name)} and len(kept) < len(tensors)
+    assert transformers.AutoConfig.from_pretrained(exported).architectures == [type(model).__name__]
+    assert len(run.series("perf/mfu/actor")) == 2
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "idefics3"])
+def test_a_tool_shows_the_model_an_image(plain, tmp_path, kind):
+    model = plain(kind)
+    (tmp_path / "agents.py").write_text(ZOOMS)
+    agent = f"rollout.agent.path={tmp_path}/agents.py", "rollout.agent.default_agent_loop=zooms"
+    tools = f"rollout.multi_turn.function_tool_path={tmp_path}/agents.py"
+    sizes = *data_for(model, tmp_path), "data.max_response_length=300", "trainer.total_training_steps=1"
+    train(tmp_path, model.path, *agent, tools, *sizes, trainer=Recording)
+    batch, checked = Recording.seen, 0
+    for i, index in enumerate(batch["index"]):
+        *own, shown = batch["images"][i]
+        assert tuple(own) == model.prompts()[index][1] and batch["messages"][i][-2]["content"].startswith("<image>")
+        real = batch["attention_mask"][i].bool()
+        ids, scored = (
+            torch.cat([batch["prompts"][i], batch["responses"][i]])[real][None],
+            batch["response_mask"][i].bool(),
+        )
+        if (batch["responses"][i][scored] >= VOCAB).any():  # transformers would want an image or a video for it.
+            continue
+        inputs = dict(model.inputs("<image>" * (len(own) + 1), [*own, shown])) | {
+            "input_ids": ids,
+            "attention_mask": None,
+        }
+        inputs |= {name: (ids == model.model.config.image_token_id).int() for name in inputs if "token_type" in name}
+        logits = model.model(**inputs).logits[0, :-1, : len(model.tokenizer)].detach()
+        log_probs = logits.log_softmax(-1).gather(1, ids[:, 1:].T)[-(length := batch["response_length"][i]) :, 0]
+        torch.testing.assert_close(batch["rollout_log_probs"][i][scored], log_probs[scored[:length]], atol=1e-4, rtol=0)
+        checked += 1
+    assert checked > 2

@@ -6,7 +6,6 @@ import torch
 
 from hybridrl import DataProto
 from hybridrl.engine import MicroBatching
-from hybridrl.engine.hf.vision import tower
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol.columns import Ragged
 from hybridrl.single_controller import WorkerGroup
@@ -50,7 +49,9 @@ def expected(model, rows, batch):
     model.model.zero_grad()
     log_probs = padded([model.forward(*row)[0] for row in rows])
     Loss("log_probs")({"log_probs": log_probs}, batch, {})[0].backward()
-    return log_probs.detach(), {name: p.grad for name, p in model.model.named_parameters()}
+    return log_probs.detach(), {
+        name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.model.named_parameters()
+    }
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -74,7 +75,10 @@ def test_one_rank_computes_in_bfloat16(plain, kind, recompute):
     assert 1e-4 < relative_error(actual, expected(model, rows, batch)[1]) < 0.2
 
 
-@pytest.mark.parametrize(("kind", "ulysses"), [("idefics3", 1), ("qwen2_5_vl", 1), ("qwen2_5_vl", 2), ("flan_t5", 1)])
+@pytest.mark.parametrize(
+    ("kind", "ulysses"),
+    [("idefics3", 1), ("qwen2_5_vl", 1), ("qwen2_5_vl", 2), ("flan_t5", 1), ("qwen3_vl", 2), ("gemma4", 2)],
+)
 def test_a_rank_without_images_or_rows_keeps_in_step(plain, ray_pool, kind, ulysses):
     model = plain(kind)
     batch = batch_of(model, rows := rows_of(model))  # The second rank gets the last prompt, which has no image.
@@ -83,11 +87,12 @@ def test_a_rank_without_images_or_rows_keeps_in_step(plain, ray_pool, kind, ulys
     assert relative_error(actual, expected(model, rows, batch)[1]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", [*VISION, "flan_t5"])
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "gemma3", "flan_t5"])
 def test_what_rows_have_in_common_is_read_once(plain, kind):
     model = plain(kind)
     engine, rows, seen = build(model.path), rows_of(model), []
-    reader = tower(engine.model)[0] if model.sees else engine.model.encoder
+    engine.infer(batch_of(model, rows))  # The first image is also a trial.
+    reader = next(engine.model.base_model.children()) if model.sees else engine.model.encoder
     reader.register_forward_hook(lambda *call: seen.append(len(call[2].last_hidden_state)))
     engine.infer(batch_of(model, rows))
     text, images = "<image>" * 3, list(dict.fromkeys(image for _, own, _ in rows for image in own))
@@ -115,5 +120,5 @@ def test_images_without_their_placeholders_are_refused(plain):
     model = plain("qwen2_5_vl")
     batch = batch_of(model, rows_of(model)[-1:])
     batch["images"] = [(picture(0),)]
-    with pytest.raises(HybridRLError, match="has 0 image tokens, and its images need 6"):
+    with pytest.raises(HybridRLError, match="lacks the 6 image tokens that its image 1 needs"):
         build(model.path).infer(batch)

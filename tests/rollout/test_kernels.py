@@ -53,7 +53,14 @@ def check_attention(kernels, prompts, sizes, spec, make, atol=2e-5):
         k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
         scores = soft_cap(torch.einsum("qhd,khd->hqk", q.double(), k) * spec.scale, spec.softcap)
-        weights = scores.masked_fill((behind < 0) | (behind >= (spec.window or len(k))), -torch.inf).softmax(-1)
+        hidden, chunks = (
+            (behind < 0) | (behind >= (spec.window or len(k))),
+            torch.arange(len(k)) // (spec.chunk or len(k)),
+        )
+        scores = scores.masked_fill(hidden | (chunks[-len(q) :, None] != chunks), -torch.inf)
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
+        weights = scores.softmax(-1)[..., : len(k)]
         return torch.einsum("hqk,khd->qhd", weights, v)
 
     q, k, v = make(len(stream.tokens))
@@ -71,15 +78,17 @@ def check_attention(kernels, prompts, sizes, spec, make, atol=2e-5):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "k_size", "v_size", "window", "cap"), [(7, 1, 64, 64, None, None), (2, 2, 12, 6, 21, 2.0)]
+    ("heads", "kv_heads", "k_size", "v_size", "window", "cap", "chunk"),
+    [(7, 1, 64, 64, None, None, None), (2, 2, 12, 6, 21, 2.0, None), (4, 2, 16, 16, None, None, 25)],
 )
-def test_attention_over_shared_and_own_tokens(kernels, heads, kv_heads, k_size, v_size, window, cap):
+def test_attention_over_shared_and_own_tokens(kernels, heads, kv_heads, k_size, v_size, window, cap, chunk):
     def make(rows):
         q, k = torch.randn(rows, heads + kv_heads, k_size).split([heads, kv_heads], 1)
         return q, k, torch.randn(kv_heads, rows, v_size).transpose(0, 1)
 
+    sinks = 2 * torch.randn(heads) if chunk else None
     prompts = [np.arange(150), np.array([9]), np.array([*range(70), 3, 4]), np.arange(30), np.arange(99)]
-    check_attention(kernels, prompts, [18, 1, 2, 1, 1], LayerSpec(0, k_size**-0.5, window, cap), make)
+    check_attention(kernels, prompts, [18, 1, 2, 1, 1], LayerSpec(0, k_size**-0.5, window, cap, chunk, sinks), make)
 
 
 def test_attention_in_bfloat16_tells_keys_apart_when_scores_are_large(kernels):

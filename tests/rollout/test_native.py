@@ -53,7 +53,8 @@ def groups(params, n=3):
 def watch(rollout):
     """A list that will hold, for each forward pass, its count of tokens and whether it decodes."""
     forward, fed = rollout.runner.forward, []
-    rollout.runner.forward = lambda tokens, *rest: fed.append((len(tokens), rest[-1] is None)) or forward(tokens, *rest)
+    rollout.runner.forward = lambda tokens, *rest: fed.append((len(tokens), rest[2] is None)) or forward(tokens, *rest)
+    rollout.runner.forward.projections = forward.projections
     return fed
 
 
@@ -72,7 +73,7 @@ def plain_log_probs(model, prompt, tokens, temperature=1.0):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_generate_and_sampled_log_probs_equal_the_plain_forward(tiny, family):
     rollout, model = start(tiny, family, max_num_seqs=7), tiny_model(family)
-    assert isinstance(rollout.runner, ModelCacheRunner) == (family in ("bloom", "mamba", "lfm2"))
+    assert isinstance(rollout.runner, ModelCacheRunner) == (family in ("bloom", "mamba"))
     tuned = isinstance(getattr(rollout.runner, "forward", None), FusedDecoder)
     assert getattr(rollout.runner, "kernels", FASTEST) is FASTEST
     assert tuned == (family in ("llama", "qwen2", "qwen3", "mistral"))
@@ -239,7 +240,7 @@ def test_kernels_that_fail_the_probe_give_way_to_pytorchs(tiny, family, monkeypa
         def attend(self, *arguments):
             return super().attend(*arguments).flip(0)
 
-    monkeypatch.setattr("hybridrl.rollout.native.runner.available_kernels", lambda *_: (Faulty(), Kernels()))
+    monkeypatch.setattr("hybridrl.rollout.native.choice.available_kernels", lambda *_: (Faulty(), Kernels()))
     rollout, requests = start(tiny, family), groups(SamplingParams(8, stop_token_ids=STOPS))
     assert "PyTorch's kernels, because with those in Fortran its outputs differ" in caplog.text
     assert_plain(tiny_model(family), requests, run(rollout, requests))

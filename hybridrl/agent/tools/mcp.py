@@ -1,6 +1,7 @@
 """The tools of an MCP server, through the official client."""
 
 import asyncio
+import base64
 import functools
 import sys
 from collections.abc import Callable
@@ -75,12 +76,15 @@ class McpServer:
                 holding.cancel()
             raise
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResponse:
         result = await asyncio.wrap_future(self._thread.submit(self._call(name, arguments)))
-        text = "\n".join(getattr(part, "text", f"({part.type} left out)") for part in result.content)
+        images = [base64.b64decode(part.data) for part in result.content if part.type == "image"]
+        text = "\n".join(
+            getattr(part, "text", f"({part.type} left out)") for part in result.content if part.type != "image"
+        )
         if result.is_error:
             raise RuntimeError(text)
-        return text
+        return ToolResponse(text=text, image=images)
 
     def makers(self) -> list[Callable[[], BaseTool]]:
         return [functools.partial(McpTool, self, tool) for tool in self._tools]
@@ -95,4 +99,4 @@ class McpTool(BaseTool):
         self._server = server
 
     async def execute(self, instance_id: str, parameters: dict[str, Any], **kwargs: Any) -> Any:
-        return ToolResponse(text=await self._server.call(self.name, parameters)), 0.0, {}
+        return await self._server.call(self.name, parameters), 0.0, {}

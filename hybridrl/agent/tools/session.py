@@ -11,10 +11,12 @@ from typing import Any
 from hybridrl.agent import threads
 from hybridrl.agent.episode import ToolUse
 from hybridrl.agent.policy import Policy
+from hybridrl.agent.template import IMAGES
 from hybridrl.agent.tool_calls import ToolCall
-from hybridrl.agent.tools.base import BaseTool
+from hybridrl.agent.tools.base import BaseTool, ToolResponse
 from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
+from hybridrl.data.images import image_file
 from hybridrl.data.messages import Message
 from hybridrl.runtime.console import warn_once
 from hybridrl.runtime.stopwatch import time_limit
@@ -34,7 +36,7 @@ class ToolSession:
         most = self._config.max_parallel_calls
         too_many = ToolCall(error=f"At most {most} tool calls are run in one turn.")
         outcomes = await asyncio.gather(*(self._run(call if i < most else too_many) for i, call in enumerate(calls)))
-        for _, reward in outcomes:
+        for _, reward, _ in outcomes:
             self._episode.extra_info.setdefault("tool_rewards", []).append(reward)
             self._policy.reward(self._config.tool_reward_weight * reward)
             if reward and not self._config.tool_reward_weight:
@@ -42,9 +44,12 @@ class ToolSession:
                     "Tools give rewards, which reach the reward function as extra_info['tool_rewards']. To add them to "
                     "the score, set actor_rollout_ref.rollout.multi_turn.tool_reward_weight."
                 )
-        return [{"role": "tool", "content": self._cut(text)} for text, _ in outcomes]
+        return [
+            {"role": "tool", "content": self._cut(text)} | ({IMAGES: images} if images else {})
+            for text, _, images in outcomes
+        ]
 
-    async def _run(self, call: ToolCall) -> tuple[str, float]:
+    async def _run(self, call: ToolCall) -> tuple[str, float, tuple[bytes, ...]]:
         for name, amount in {"tool_calls": 1, "tool_errors": 0}.items():
             self._episode.count(name, amount)
         try:
@@ -56,6 +61,13 @@ class ToolSession:
                 instance = await self._instance(call.name)
                 execute = self._tools[call.name].execute
                 result = await threads.call(execute, instance, call.arguments, **self._options(call.name, "execute"))
+            response, reward, metrics = _unpacked(result)
+            response = ToolResponse(image=[response]) if hasattr(response, "getexif") else response
+            shown = getattr(response, "image", None) if hasattr(response, "text") else None
+            if shown and not self._policy.sees:
+                warn_once(f"The tool {call.name} returns images, which this model cannot read, so they are left out.")
+                response, shown = ToolResponse(text="\n".join(filter(None, [response.text, "(image left out)"]))), None
+            images = tuple([await asyncio.to_thread(image_file, image) for image in shown or ()])
         except ConfigError:
             raise
         except Exception as error:
@@ -65,12 +77,11 @@ class ToolSession:
                 use = self._episode.tool_use[call.name]
                 use.failures, use.error = use.failures + 1, f"{type(error).__name__}: {reason[:500]}"
                 warn_once(f"The tool {call.name} raised {type(error).__name__}; agent/tool_errors counts such calls.")
-            return f"Error: {reason}", 0.0
-        response, reward, metrics = _unpacked(result)
+            return f"Error: {reason}", 0.0, ()
         for name, value in (metrics or {}).items():
             if isinstance(value, Real) and math.isfinite(value):
                 self._episode.count(f"{call.name}/{name}", float(value))
-        return _text(call.name, response), float(reward or 0)
+        return _text(call.name, response), float(reward or 0), images
 
     async def _instance(self, name: str) -> str:
         async def create() -> str:
@@ -111,8 +122,8 @@ def _unpacked(result: Any) -> tuple[Any, Any, Any]:
 
 def _text(name: str, response: Any) -> str:
     if hasattr(response, "text"):
-        if getattr(response, "image", None) or getattr(response, "video", None):
-            raise ConfigError(f"The tool {name} returned an image or a video, but a tool's result must be text.")
+        if getattr(response, "video", None):
+            raise ConfigError(f"The tool {name} returned a video, but a tool's result must be text or images.")
         return response.text or ""
     return (
         json.dumps(response, ensure_ascii=False, default=str)

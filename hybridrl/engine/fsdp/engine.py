@@ -98,6 +98,8 @@ class FSDPEngine(Engine):
         without_noise(self.model)
         rows = self.model.get_input_embeddings().weight.shape[0]
         logit_map = LogitMap.of(self.model.config, min(vocab_size or rows, rows), temperature)
+        if processor and processor.config.model_type != self.model.config.model_type:  # It can read only their text.
+            processor = None
         self.module = TokenModel(self.model, head, logit_map, model.share_prefixes, label, processor)
         if optim is None:
             self.module.requires_grad_(False)

@@ -36,7 +36,14 @@ def choose_route(
     packed &= not (module.is_encoder or module.is_seq2seq)
     switched_on: list[Callable[[], object]] = []  # What switches each off again.
 
-    chunking = partial(setattr, module, "chunked_head", True), partial(setattr, module, "chunked_head", False)
+    is_linear = (
+        chunked and getattr(type(module.model.get_output_embeddings()), "forward", None) is torch.nn.Linear.forward
+    )
+    chunking = (
+        partial(setattr, module, "chunked_head", True),
+        partial(setattr, module, "chunked_head", False),
+        None if is_linear else "it would miss what that layer does besides a product",
+    )
 
     def use_own_softmax() -> None:
         module.softmax = own_softmax(device)

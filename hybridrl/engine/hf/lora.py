@@ -17,6 +17,8 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from hybridrl.config.sections.model import ModelConfig, TrainedModelConfig
@@ -100,7 +102,8 @@ class Lora:
             model.score = head
         writes = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
         self.config.task_type, self.config.modules_to_save = ("SEQ_CLS", ["score"]) if head else (writes, None)
-        self.saved_names = {name: _saved_name(name) for name, p in model.named_parameters() if p.requires_grad}
+        self.saved_names = {name: _usual_key(name) for name, p in model.named_parameters() if p.requires_grad}
+        self.saved_names |= _loadable_keys(model, list(self.saved_names), peft)
         # Or transformers would save the merged weights as if they were an adapter.
         vars(model).pop("peft_config", None)
         model._hf_peft_config_loaded = False
@@ -157,7 +160,10 @@ class Lora:
             raise ConfigError(f"{folder} has no {_FILE}; an adapter saved as a pickle is not read.")
         with safe_open(folder / _FILE, "pt") as saved:
             held = set(saved.keys())
-            keys = {name: key if key in held else text_only_name(key) for name, key in self.saved_names.items()}
+            keys = {
+                name: next((x for x in (_usual_key(name), text_only_name(_usual_key(name))) if x in held), key)
+                for name, key in self.saved_names.items()
+            }
             keys = {name: key for name, key in keys.items() if key in held or name not in self._on_tower}
             if odd := held ^ set(keys.values()):
                 raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
@@ -188,17 +194,28 @@ def _is_named(name: str, names: str | list[str]) -> bool:
 
 
 def _all_linear(model: Any, peft: Any) -> list[str]:
-    """Those whose adapter can be merged, and loaded again by PEFT, which mistakes a few names for older ones."""
-    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as on_loading
-
+    """Those whose adapter can be merged, and loaded again."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    linear = {
-        f"{_PREFIX}{name}.lora_A.weight": name
-        for name, module in model.named_modules()
-        if _takes_adapter(model, name, module, peft) and uses[id(module.weight)] == 1
-    }
-    loaded = on_loading(model, peft.LoraConfig(), {key: torch.empty(1, 1) for key in linear})
-    return [name for key, name in linear.items() if key in loaded]
+    linear = [n for n, m in model.named_modules() if _takes_adapter(model, n, m, peft) and uses[id(m.weight)] == 1]
+    keys = _loadable_keys(model, [f"{name}.lora_A.{_ADAPTER}.weight" for name in linear], peft)
+    return [name.rpartition(".lora_A.")[0] for name in keys]
+
+
+def _loadable_keys(model: Any, names: list[str], peft: Any) -> dict[str, str]:
+    """For each name that has one, the key in a file that PEFT loads into it.
+
+    It renames keys as if they were in the model's own files, which in a few families spoils the usual ones.
+    """
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as loaded
+
+    undo = [x.reverse_transform() for x in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
+    undo = [x for x in undo if isinstance(x, WeightRenaming)]
+    found: dict[str, str] = {}
+    for keys in ([_usual_key(rename_source_key(name, undo, [])[0]) for name in names], list(map(_usual_key, names))):
+        marks = {key: torch.empty(1, 1) for key in keys}
+        arrived = loaded(model, peft.LoraConfig(), dict(marks))
+        found |= {n: key for n, key in zip(names, keys, strict=True) if arrived.get(_usual_key(n)) is marks[key]}
+    return {name: found[name] for name in names if name in found}
 
 
 def _takes_adapter(model: Any, name: str, module: nn.Module, peft: Any) -> bool:
@@ -238,7 +255,7 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def _saved_name(name: str) -> str:
+def _usual_key(name: str) -> str:
     return _PREFIX + name.replace(f".{_ADAPTER}.", ".")
 
 

@@ -1,5 +1,6 @@
 """What differs between the engines that run as HTTP servers."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from hybridrl.config.sections.rollout import RolloutConfig
+from hybridrl.data.images import data_url
+from hybridrl.data.processor import Processor
+from hybridrl.errors import HybridRLError
 from hybridrl.rollout.base import GenerationRequest, GenerationResult
 
 
@@ -28,6 +32,7 @@ class ServerSpec:
     scratch: str = ""  # A folder of this server's own, which goes with it.
     free_share: float = 1.0  # Of its device's memory, as it starts.
     capability: tuple[int, int] | None = None  # That of a CUDA device.
+    processor: Processor | None = None  # If the model takes images.
 
 
 class Http(Protocol):
@@ -49,6 +54,22 @@ class EngineAdapter(ABC):
 
     def __init__(self, spec: ServerSpec, http: Http) -> None:
         self.spec, self.http = spec, http
+
+    async def _with_markers(self, request: GenerationRequest) -> tuple[list[int], list[str]]:
+        """Its prompt as the server expands it again, and its images as URLs that hold them."""
+        ids, processor = list(map(int, request.prompt_ids)), self.spec.processor
+        if not (processor and request.images):
+            return ids, []
+        return await asyncio.to_thread(
+            lambda: (processor.collapsed(ids, request.images), [*map(data_url, request.images)])
+        )
+
+    def _check_expansion(self, same: bool) -> None:
+        if not same:
+            raise HybridRLError(
+                f"{self.name} made other tokens of a prompt with images than the model's processor does. Give its"
+                " server the same settings as data.mm_processor_kwargs, or use the native rollout."
+            )
 
     @abstractmethod
     def launch(self, port: int) -> tuple[list[str], dict[str, str]]:

@@ -17,6 +17,7 @@ import torch
 
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.config.sections.rollout import RolloutConfig
+from hybridrl.data.processor import Processor
 from hybridrl.engine.device import resolve_dtype
 from hybridrl.engine.hf.model import distinct_weights, empty_model
 from hybridrl.engine.kernels.compiled import cache_folder
@@ -48,6 +49,7 @@ class ServerRollout(Rollout):
         url: str | None = None,
         variables: Mapping[str, str] | None = None,
         log: Path | None = None,
+        processor: Processor | None = None,
         **options: Any,
     ) -> None:
         if url is None:
@@ -59,7 +61,7 @@ class ServerRollout(Rollout):
         self.served = ServedModel(model, config, self.dtype)
         rows = options["padded_vocab_size"] = shapes.get_input_embeddings().weight.shape[0]
         vocab_size = min(len(tokenizer), rows)
-        self._spec = ServerSpec(config, "", self.dtype, device.type, vocab_size, **options)
+        self._spec = ServerSpec(config, "", self.dtype, device.type, vocab_size, processor=processor, **options)
         self._engine_cls, self._url, self._log = engine, url, log
         threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())} if device.type == "cpu" else {}
         self._variables = threads | dict(variables or {})
@@ -125,6 +127,8 @@ class ServerRollout(Rollout):
     def _own_spec(self, scratch: Path) -> ServerSpec:
         self.served.write_config(scratch / "model")
         self.tokenizer.save_pretrained(scratch / "model")
+        if self._spec.processor:
+            self._spec.processor.save(scratch / "model")
         spec = replace(self._spec, folder=str(_stable_copy(scratch / "model")), scratch=str(scratch))
         if self.device.type != "cuda":
             return spec
@@ -166,7 +170,7 @@ class ServerRollout(Rollout):
             self._thread.close()
 
     async def generate(self, requests: Sequence[GenerationRequest]) -> list[GenerationResult]:
-        check_requests(requests)
+        check_requests(requests, self._spec.processor is not None)
 
         async def serve_all() -> list[GenerationResult]:
             tasks = [asyncio.ensure_future(self._requests.serve(request)) for request in requests]

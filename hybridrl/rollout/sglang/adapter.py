@@ -137,7 +137,7 @@ class SGLangAdapter(EngineAdapter):
 
     async def _prefill_once(self, request: GenerationRequest, adapter: str | None, call: _Call) -> None:
         """Requests that arrive together would each compute their prompt. So a group's is put in the cache first."""
-        if len(prompt := tuple(map(int, request.prompt_ids))) <= _SHORT_PROMPT:
+        if len(prompt := tuple(map(int, request.prompt_ids))) <= _SHORT_PROMPT or request.images:
             return
         if prefill := self._prefills.get(prompt):
             prefill.shared = True
@@ -158,9 +158,11 @@ class SGLangAdapter(EngineAdapter):
         self, result: GenerationResult, request: GenerationRequest, adapter: str | None, rid: str
     ) -> None:
         """SGLang also stops at the model's own end tokens. Such a response is left unfinished, to be continued."""
+        ids, images = await self._with_markers(request)
         body = {
             "rid": rid,
-            "input_ids": [*map(int, request.prompt_ids), *result.token_ids],
+            "input_ids": [*ids, *result.token_ids],
+            "image_data": images or None,
             "sampling_params": self._sampling(request, len(result.token_ids)),
             "return_logprob": True,
             "return_routed_experts": request.with_routing,
@@ -168,6 +170,8 @@ class SGLangAdapter(EngineAdapter):
         }
         answer = await self.http.post("/generate", body)
         tokens, info = answer["output_ids"], answer["meta_info"]
+        if images and tokens:
+            self._check_expansion(info["prompt_tokens"] == len(request.prompt_ids) + len(result.token_ids))
         sampled = info.get("output_token_logprobs") or []
         kind, matched = info["finish_reason"]["type"], info["finish_reason"].get("matched")
         if isinstance(matched, str) and matched not in request.params.stop:

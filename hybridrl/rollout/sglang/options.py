@@ -126,6 +126,8 @@ def server_options(spec: ServerSpec, port: int) -> dict[str, Any]:
     if spec.lora_rank:
         options |= {"enable_lora": True, "max_lora_rank": spec.lora_rank, "lora_target_modules": "all"}
         options |= {"max_device_loras": 2, "lora_strict_loading": True}
+    if spec.processor:
+        options |= {"enable_multimodal": True, "image_processor_backend": "pil"}  # The trainer's pixels.
     if on_cpu:
         options |= {"attention_backend": "torch_native", "lora_backend": "torch_native"}
     return options | _user_options(spec)

@@ -107,8 +107,9 @@ class VLLMAdapter(EngineAdapter):
     async def complete(self, request: GenerationRequest, adapter: str | None) -> GenerationResult:
         params = request.params
         self._check(params)
-        body = {
-            "token_ids": [int(token) for token in request.prompt_ids],
+        ids, images = await self._with_markers(request)
+        body: dict[str, Any] = {
+            "token_ids": ids,
             "model": adapter,
             "sampling_params": {
                 "max_tokens": params.max_new_tokens,
@@ -128,7 +129,12 @@ class VLLMAdapter(EngineAdapter):
         }
         if request.request_id:
             body["request_id"] = request.request_id
-        choice = (await self.http.post("/inference/v1/generate", body))["choices"][0]
+        if images:
+            body |= {"content_parts": [{"type": "image_url", "url": url} for url in images], "return_token_ids": True}
+        answer = await self.http.post("/inference/v1/generate", body)
+        choice = answer["choices"][0]
+        if images and choice["token_ids"]:
+            self._check_expansion(answer.get("prompt_token_ids") == list(request.prompt_ids))
         log_probs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         result = GenerationResult(
             token_ids=choice["token_ids"],
@@ -166,6 +172,8 @@ class VLLMAdapter(EngineAdapter):
         await self.http.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
 
     async def drop_cache(self) -> None:
+        if self.spec.processor:  # The features of images, which the old tower made.
+            await self.http.post("/reset_encoder_cache")
         for _ in range(50):  # A request that has just been answered may hold its blocks for another step.
             if (await self.http.post("/reset_prefix_cache"))["success"]:
                 return

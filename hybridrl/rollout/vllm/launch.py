@@ -63,6 +63,8 @@ def arguments(spec: ServerSpec, port: int) -> list[str]:
         options["kv_cache_memory_bytes"] = int(cache_mb * 2**20)
     if on_cpu:
         options["block_size"] = 32  # Only whole blocks of a prompt are shared, and the default there is 128.
+    if spec.processor:  # It would keep memory for the longest video.
+        options["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
     if spec.lora_rank:
         if spec.lora_rank > LORA_RANKS[-1]:
             raise ConfigError(f"vLLM takes an actor_rollout_ref.model.lora_rank of at most {LORA_RANKS[-1]}.")
