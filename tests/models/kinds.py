@@ -110,7 +110,7 @@ def _gemma4():
     tokenizer = _gemma_tokenizer("<soft>")
     images = hf.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
     processor = _without_video(hf.Gemma4Processor)(None, images, tokenizer, None, tokenizer.chat_template)
-    text = dict(vocab_size=len(tokenizer) + 1, use_bidirectional_attention="vision")
+    text = dict(vocab_size=len(tokenizer), use_bidirectional_attention="vision")
     tower = dict(
         hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2
     )

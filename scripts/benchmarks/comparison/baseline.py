@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from comparison.workloads import LEARNING_RATE, MODEL, Workload, compute_score
+from comparison.workloads import LEARNING_RATE, Workload, compute_score, model_of
 
 
 def run_trl(prompts: list[Any], workload: Workload, steps: int, folder: Path, extra: list[str]) -> list[Any]:
@@ -55,7 +55,7 @@ def run_trl(prompts: list[Any], workload: Workload, steps: int, folder: Path, ex
     accumulation = workload.prompts * workload.samples // settings["per_device_train_batch_size"]
     arguments = trl.GRPOConfig(str(folder / "run"), gradient_accumulation_steps=accumulation, **settings)
     dataset = Dataset.from_dict({"prompt": prompts})
-    trainer = trl.GRPOTrainer(MODEL, reward, arguments, train_dataset=dataset, callbacks=[Clock()])
+    trainer = trl.GRPOTrainer(model_of(workload, folder), reward, arguments, train_dataset=dataset, callbacks=[Clock()])
     trainer.train()
     lengths = [log["completions/mean_length"] for log in trainer.state.log_history if "completions/mean_length" in log]
     sequences = workload.prompts * workload.samples

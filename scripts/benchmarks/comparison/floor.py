@@ -1,12 +1,14 @@
 """The least time that a step could take here: its FLOPs and bytes, at the rates that this machine reaches."""
 
 import functools
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from comparison.workloads import MODEL, Workload
+from comparison.workloads import Workload, model_of
 
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.engine.device import detect_device, resolve_dtype
@@ -45,15 +47,16 @@ def measure_machine() -> Machine:
 
 
 @functools.cache
-def _architecture() -> Any:
-    return read_architecture(ModelConfig(MODEL), "tokens")
+def _architecture(workload: Workload) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        return read_architecture(ModelConfig(model_of(workload, Path(folder))), "tokens")
 
 
 def floor_seconds(step: dict[str, Any], workload: Workload, machine: Machine) -> float:
     """Generation makes one forward pass over each distinct token, and reads all weights for each token of the longest
     response. Training makes a forward and a backward pass. Element-wise work and the KV cache count as free.
     """
-    model, work = _architecture(), Work(*step["work"])
+    model, work = _architecture(workload), Work(*step["work"])
     forward = sum(forward_flops(model, work)) / machine.flops
     body = sum(forward_flops(model, work._replace(scored=0))) / machine.flops
     prefill = body * (1 - work.scored / work.tokens)

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from comparison.workloads import GROWTH, LEARNING_RATE, MODEL, Workload
+from comparison.workloads import GROWTH, LEARNING_RATE, MODEL, Workload, model_of
 
 from hybridrl import DataProto
 from hybridrl.engine.packing import read_rows
@@ -94,6 +94,7 @@ def _train(prompts: list[Any], settings: dict[str, Any], folder: Path, extra: li
 def run_hybridrl(prompts: list[Any], workload: Workload, steps: int, folder: Path, extra: list[str]) -> list[Any]:
     length = workload.turns * (workload.new_tokens + _BETWEEN_TURNS) - _BETWEEN_TURNS
     settings: dict[str, Any] = {"data.train_batch_size": workload.prompts, "data.max_response_length": length}
+    settings["actor_rollout_ref.model.path"] = model_of(workload, folder)
     if workload.critic:
         settings["algorithm.adv_estimator"] = "gae"
     if workload.turns > 1:
