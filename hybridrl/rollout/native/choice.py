@@ -70,7 +70,9 @@ def choose_runner(
     def first_to_pass(tuned: bool) -> tuple[Runner, str | None]:
         reasons: list[str] = []
         for kernels in available_kernels(model.device.type, model.dtype):
-            forward = FusedDecoder(model, kernels) if tuned else OwnDecoder(model, kernels, vision)
+            forward = (
+                FusedDecoder(model, kernels) if tuned else OwnDecoder(model, kernels, vision, config.use_tuned_decoder)
+            )
             captured = isinstance(forward, FusedDecoder) and forward.capturable and not config.enforce_eager
             graphs = Graphs(model.device) if captured else None
             if not (reason := failure(runner := SharedPromptRunner(forward, kernels, model.device, vision, graphs))):

@@ -1,13 +1,15 @@
 """Forward passes over a `Mixer`: any model's own, and a tuned one of Llama, Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from hybridrl.engine.hf.mixing import layer_window, mixing
+from hybridrl.engine.hf.parts import language_part
 from hybridrl.engine.hf.vision import Sight, Vision, with_features
 from hybridrl.engine.tree.attention import Attend, LayerSpec
 from hybridrl.engine.tree.mixer import Mixer
@@ -63,15 +65,39 @@ class _Layer:
 
 
 class OwnDecoder:
-    def __init__(self, model: Any, kernels: Kernels, vision: Vision | None) -> None:
-        self.model, self.vision = model, vision
+    """With `tuned`, its products on CPU are the kernels', since BLAS is slow with the few rows of a step."""
+
+    def __init__(self, model: Any, kernels: Kernels, vision: Vision | None, tuned: bool) -> None:
+        self.model, self.vision, self.kernels = model, vision, kernels
         self.projections: list[Projection] = []
+        self._forwards: dict[nn.Module, Any] = {}
+        modules = {*language_part(model).modules(), model.get_output_embeddings()}
+        for module in modules if tuned and model.device.type == "cpu" else ():
+            if type(module) is nn.Linear and module.weight.dtype == model.dtype:
+                self.projections.append(projection := _fuse(module))
+                self._forwards[module] = partial(self._linear, projection)
+
+    def _linear(self, projection: Projection, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != projection.weight.dtype:
+            raise TypeError(f"A linear layer in {projection.weight.dtype} is given {x.dtype}.")
+        return self.kernels.linear(x.reshape(-1, x.shape[-1]), projection).view(*x.shape[:-1], -1)
+
+    @contextmanager
+    def _tuned(self) -> Iterator[None]:
+        try:
+            for module, forward in self._forwards.items():
+                vars(module)["forward"] = forward
+            yield
+        finally:
+            for module in self._forwards:
+                del vars(module)["forward"]
 
     def __call__(
         self, tokens: torch.Tensor, positions: torch.Tensor, mixer: Mixer, wanted: Any, sight: Sight | None = None
     ) -> torch.Tensor:
         with ExitStack() as stack:
             stack.enter_context(mixing(mixer))
+            stack.enter_context(self._tuned())
             if self.vision and sight:
                 stack.enter_context(self.vision.showing(sight))
             if wanted is not None:

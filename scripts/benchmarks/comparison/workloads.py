@@ -63,13 +63,14 @@ def model_of(workload: Workload, folder: Path) -> str:
     if workload.random_model is None:
         return MODEL
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
 
     if not (path := folder / "model").exists():
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         sizes = _SHAPE | RANDOM_MODELS[workload.random_model] | {"vocab_size": len(tokenizer)}
         torch.manual_seed(0)
+        logging.disable_progress_bar()
         config = AutoConfig.for_model(workload.random_model, **sizes, **tokens, tie_word_embeddings=True)
         for part in (AutoModelForCausalLM.from_config(config), tokenizer):
             part.save_pretrained(path)
