@@ -141,9 +141,12 @@ def _own(kind, small):
     if kind == "gemma4_text":
         own["per_layer_config"] = {i: {"head_dim": 2 * HEAD} for i in (1, 3)}
     rope = small.get("rope_parameters") or {}
-    if "rope_theta" in rope and re.search(r"vl|qwen3_5|qwen4|glm4v|glm_ocr|omni|cosmos|compass", kind or ""):
+    if rope.get("rope_type") == "default" and re.search(
+        r"vl|qwen3_5|qwen4|glm4v|glm_ocr|omni|cosmos|compass", kind or ""
+    ):
         pairs = int(HEAD * rope.get("partial_rotary_factor", 1.0)) // 2
         own["rope_parameters"] = rope | {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
+        own["rope_parameters"] |= {"mrope_interleaved": True} if kind.startswith(("qwen3", "qwen4")) else {}
     return own
 
 

@@ -67,9 +67,7 @@ def _qwen2_5_vl():
 def _qwen3(kind, **text):
     tokenizer, ids = _qwen_tokenizer()
     images = hf.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
-    tower = dict(patch_size=4, num_position_embeddings=16) | (
-        dict(deepstack_visual_indexes=[0]) if kind == "qwen3_vl" else {}
-    )
+    tower = dict(patch_size=4, num_position_embeddings=16, deepstack_visual_indexes=[0] * (kind == "qwen3_vl"))
     config = tiny_config(kind, text_config=dict(vocab_size=len(tokenizer)) | text, vision_config=tower, **ids)
     return tiny_of(config), _without_video(hf.Qwen3VLProcessor)(images, tokenizer, None, tokenizer.chat_template)
 

@@ -30,12 +30,13 @@ PROMPTS = [[1, *np.random.default_rng(n).integers(3, VOCAB, size=n).tolist()] fo
 PADDED_VOCAB, MAX_LENGTH, LONG = 320, 1024, 700
 
 
-def make_rollout(backend, path, config=None, **options):
+def make_rollout(backend, path, config=None, tokenizer=None, **options):
+    tokenizer, cpu = tokenizer or tiny_tokenizer(), torch.device("cpu")
     model, config = ModelConfig(path=path, compute_dtype="float32"), config or RolloutConfig(name=backend)
     if backend == "native":
-        return NativeRollout(model, config, tiny_tokenizer(), torch.device("cpu"))
+        return NativeRollout(model, config, tokenizer, cpu, processor=options.get("processor"))
     options = {"max_length": MAX_LENGTH} | options
-    return ServerRollout(engine_adapter(backend), model, config, tiny_tokenizer(), torch.device("cpu"), **options)
+    return ServerRollout(engine_adapter(backend), model, config, tokenizer, cpu, **options)
 
 
 def run(rollout, requests):
@@ -177,6 +178,7 @@ class RolloutContract:
     def test_it_never_generates_from_part_of_an_update(self, rollout):
         """It comes last, since a server need not outlive it."""
         rollout.sleep(keep_weights=False)
+        most = [(n, w) for n, w in distinct_weights(self.model(1)) if not n.endswith("model.norm.weight")]
         with pytest.raises(HybridRLError):
-            rollout.load_weights([(n, w) for n, w in distinct_weights(self.model(1)) if n != "model.norm.weight"], 1)
+            rollout.load_weights(most, 1)
         assert rollout.version is None

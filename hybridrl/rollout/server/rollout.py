@@ -112,7 +112,8 @@ class ServerRollout(Rollout):
             except BaseException:
                 shutil.rmtree(scratch)
                 raise
-            variables |= self._variables
+            # For gpt-oss both would download a vocabulary for their chat routes, which are never called.
+            variables |= {"TIKTOKEN_ENCODINGS_BASE": str(scratch)} | self._variables
             self.connection.process = ServerProcess(self.config.python, arguments, variables, scratch, self._log)
         await self._await_server(min(self.config.timeout, _REMOTE_PATIENCE) if self._url else self.config.timeout)
         if self._url:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.config.sections.rollout import RolloutConfig
 from hybridrl.engine.hf.export import checkpoint_names
+from hybridrl.engine.hf.mixing import layer_kinds
 from hybridrl.engine.hf.model import distinct_weights, empty_model, load_model_config
 from hybridrl.errors import ConfigError
 from hybridrl.transport.buckets import Weights
@@ -34,6 +35,10 @@ class ServedModel:
     def write_config(self, folder: Path) -> None:
         config = copy.deepcopy(self._config)
         config.dtype = self._dtype
+        kinds = list(layer_kinds(text := config.get_text_config()))
+        # SGLang lays out Qwen's hybrids by this number, which transformers turns into the list and drops.
+        if text.model_type.startswith(("qwen3_5", "qwen3_next")) and "full_attention" in kinds:
+            text.full_attention_interval = kinds.index("full_attention") + 1
         if self._rollout.quantization:
             config.quantization_config = {
                 "quant_method": "fp8",

@@ -130,6 +130,11 @@ def server_options(spec: ServerSpec, port: int) -> dict[str, Any]:
         options |= {"enable_multimodal": True, "image_processor_backend": "pil"}  # The trainer's pixels.
     if on_cpu:
         options |= {"attention_backend": "torch_native", "lora_backend": "torch_native"}
+        model = _model_sizes(spec.folder)
+        if model.get("model_type") == "gpt_oss":  # Only that one has sinks.
+            options["attention_backend"] = "intel_amx"
+        if "linear_attention" in (model.get("layer_types") or ()):  # The default needs a GPU.
+            options |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
     return options | _user_options(spec)
 
 
@@ -157,6 +162,8 @@ def environment(spec: ServerSpec, key: str) -> dict[str, str]:
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # The trainer's ranks may hold unequal amounts.
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
+    if spec.dtype.itemsize > 2:  # A hybrid's convolutions would keep their inputs in bfloat16.
+        variables["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
     if spec.device == "cpu":
         variables["SGLANG_USE_CPU_ENGINE"] = "1"
     elif spec.sleeps:  # The memory saver cannot work with the expandable segments that a trainer may use.

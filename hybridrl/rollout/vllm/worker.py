@@ -83,7 +83,9 @@ class WorkerExtension:
                 layer.quant_method.moe_kernel = None  # On CPU, experts are packed only when their kernel is built.
         model.load_weights = load_and_check
         try:
-            self.reload_weights(weights_iterator=weights)
+            self.reload_weights(
+                weights_iterator=_expert_by_expert(weights) if config.hf_config.model_type == "gpt_oss" else weights
+            )
         finally:
             del model.load_weights
         if errors:
@@ -91,6 +93,16 @@ class WorkerExtension:
         for layer in layers:
             if _is_tied_head(layer, config):  # On CPU it has a packed copy, which a reload leaves as it was.
                 layer.quant_method.process_weights_after_loading(layer)
+
+
+def _expert_by_expert(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """gpt-oss's loader copies a stack of experts straight into its parameter, which during a reload has no memory."""
+    for name, tensor in weights:
+        layer, is_stack, part = name.partition(".experts.")
+        if is_stack:
+            yield from ((f"{layer}.experts.{number}.{part}", one) for number, one in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 def _is_tied_head(layer: torch.nn.Module, config: Any) -> bool:

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 SHIMMED = "1.0.1"
-MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe"}
+FOLDERS = [str(place / "shim") for place in Path(__file__).parents[:2]]
+MODELS = {"llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_5", "gpt_oss"}
 
 
 def shim_variables(cache):
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
-    search_path = [str(Path(__file__).parent / "shim"), os.environ.get("PYTHONPATH")]
+    search_path = [*FOLDERS, os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "SGLANG_CACHE_DIR": str(cache),
@@ -34,6 +35,7 @@ def shim(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in shim_variables(tmp_path_factory.mktemp("sglang")).items():
             patch.setenv(name, value)
-        patch.syspath_prepend(Path(__file__).parent / "shim")  # Ray's workers get this path in place of the variable.
+        for folder in FOLDERS:  # Ray's workers get this search path in place of the variable.
+            patch.syspath_prepend(folder)
         patch.setenv("HYBRIDRL_ROLLOUT_API_KEY", "key-of-the-tests")
         yield

@@ -9,8 +9,8 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def shim():
-    folder = str(Path(__file__).parent / "shim")
-    search_path = [folder, os.environ.get("PYTHONPATH")]
+    folders = [str(place / "shim") for place in Path(__file__).parents[:2]]
+    search_path = [*folders, os.environ.get("PYTHONPATH")]
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "HYBRIDRL_ROLLOUT_API_KEY": "key-of-the-tests",  # So that a run can take over a server that a test started.
@@ -21,7 +21,8 @@ def shim():
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)  # Ray's workers get this search path in place of the variable.
+        for folder in folders:  # Ray's workers get this search path in place of the variable.
+            patch.syspath_prepend(folder)
         for name, value in variables.items():
             patch.setenv(name, value)
         yield

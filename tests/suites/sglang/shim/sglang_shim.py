@@ -24,6 +24,10 @@ def _unpinned(factory):
 
 
 def install():
+    from sglang.srt.arg_groups import overrides
+
+    # It would give up the attention that has sinks where the processor lacks AMX, which the stand-in does not need.
+    overrides._attention_backend_platform_fallbacks.__code__ = (lambda view: {}).__code__
     if multiprocessing.parent_process() is None:  # The HTTP server computes nothing.
         return
     from sglang.srt.layers.moe import topk

@@ -1,6 +1,7 @@
 """Gives vLLM's CUDA wheel the CPU kernel library that it lacks. It does nothing in a process without vLLM."""
 
 import gc
+import importlib.machinery
 import importlib.util
 import os
 import sys
@@ -19,6 +20,9 @@ class KernelFinder:
             gc.set_threshold(200_000)
             os.register_at_fork(before=gc.freeze)
         elif name in LIBRARIES:
+            # An operator can be defined only once, so a second library is empty.
+            if any(library in sys.modules for library in LIBRARIES):
+                return importlib.machinery.ModuleSpec(name, None, is_package=True)
             return importlib.util.spec_from_file_location(name, Path(__file__).with_name("vllm_cpu_kernels.py"))
         return None
 

@@ -3,8 +3,10 @@
 import importlib.metadata
 import os
 import sys
+import typing
 
 import numpy as np
+import plain_delta_rule
 import torch
 import torch.nn.functional as F
 import vllm.envs
@@ -14,6 +16,9 @@ assert importlib.metadata.version("vllm") == "0.36.0", "This shim was written fo
 
 # vLLM offers its FP8 kernel only where the processor has AMX, which the stand-in does not need.
 torch.cpu._is_amx_tile_supported = lambda: True
+
+# With these instructions it takes a kernel for convolutions, of which it has the equal in PyTorch.
+torch.cpu._is_avx512_bf16_supported = lambda: False
 
 # On x86 vLLM wants a Triton for CPUs. Without one it takes the runner of other CPUs, whose kernels are below.
 if os.environ.get("TRITON_INTERPRET") != "1":
@@ -33,9 +38,15 @@ def kernel(function):
 def init_cpu_memory_env(nodes):
     """Binds memory to NUMA nodes, which changes no result. It is a worker's first call, when vLLM is imported."""
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.v1.sample.ops import topk_topp_sampler as ops
 
     CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)  # Its kernel is below.
+
+    _in_any_precision.__annotations__ = typing.get_type_hints(gdn_attention.cpu_gdn_attention_core) | {
+        "return": None
+    }  # They give its schema.
+    gdn_attention.cpu_gdn_attention_core = _in_any_precision
 
     # vLLM has the equal of these kernels in PyTorch.
     ops.apply_top_k_top_p_cpu = ops.apply_top_k_top_p_pytorch
@@ -62,6 +73,14 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
     for i, (row, span) in enumerate(scheduled(requests, starts)):
         lengths[i] = computed[row] + span.stop - span.start
         positions[span] = torch.arange(computed[row], lengths[i])
+
+
+@kernel
+def prepare_mrope_positions_cpu(positions, prefill_positions, shifts, requests, starts, prefill_lengths, computed):
+    for row, span in scheduled(requests, starts):
+        own, dimensions = computed[row] + torch.arange(span.stop - span.start), len(positions)
+        prefills = computed[row] < prefill_lengths[row]
+        positions[:, span] = prefill_positions[dimensions * row :][:dimensions, own] if prefills else own + shifts[row]
 
 
 @kernel
@@ -131,7 +150,7 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *rest)
 def cpu_attention_with_kv_cache(
     query, keys, values, output, starts, lengths, scale, causal, alibi, window, block_table, softcap, _, sinks, *rest
 ):
-    assert causal and alibi is None and sinks is None and not softcap
+    assert causal and alibi is None and not softcap
     starts = starts.tolist()
     for row, length in enumerate(lengths.tolist()):
         blocks = block_table[row, : -(-length // keys.shape[2])]
@@ -140,7 +159,11 @@ def cpu_attention_with_kv_cache(
         distance = torch.arange(length - (span.stop - span.start), length)[:, None] - torch.arange(length)
         visible = (distance >= 0) & (distance < (length if window < 0 else window))
         heads = query[None, span].transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(heads, key, value, visible, scale=scale, enable_gqa=True)
+        bias = torch.zeros(query.shape[1], *visible.shape, dtype=query.dtype).masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+            bias = torch.cat([bias, sinks.to(bias.dtype)[:, None, None].expand(-1, len(visible), 1)], -1)
+        mixed = F.scaled_dot_product_attention(heads, key, value, bias, scale=scale, enable_gqa=True)
         output[span] = mixed[0].transpose(0, 1)
 
 
@@ -173,13 +196,53 @@ def weight_packed_linear(output, x, packed, bias, is_packed):
 
 @kernel
 def cpu_fused_moe(output, x, w13, w2, w13_bias, w2_bias, shares, experts, skip_weighted, activation, isa):
-    assert activation == "silu" and w13_bias is None and w2_bias is None and not skip_weighted
+    assert activation in ("silu", "swigluoai") and not skip_weighted
     output.zero_()
     for expert in experts[experts >= 0].unique().tolist():
         tokens, places = (experts == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(x[tokens], w13[expert]).flip(-1).chunk(2, -1)
-        part = F.linear(F.silu(gate) * up, w2[expert]).flip(-1)
+        both = F.linear(x[tokens], w13[expert]).flip(-1) + (0 if w13_bias is None else w13_bias[expert])
+        if activation == "silu":
+            gated = F.silu(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1]
+        else:
+            gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
+            gated = gate * (1.702 * gate).sigmoid() * (up + 1)
+        part = F.linear(gated, w2[expert]).flip(-1) + (0 if w2_bias is None else w2_bias[expert])
         output.index_add_(0, tokens, (part * shares[tokens, places, None]).to(output.dtype))
+
+
+@kernel
+def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, *_):
+    window = torch.cat([states[slots], x[..., None]], -1)
+    states[slots] = window[..., 1:]
+    assert bias is None and activation
+    return F.silu((window * weight).sum(-1))
+
+
+@kernel
+def fused_gdn_gating_cpu(a_log, a, b, dt_bias):
+    return plain_delta_rule.gates(a_log, a, b, dt_bias)
+
+
+@kernel
+def chunk_gated_delta_rule_cpu(q, k, v, decay, rate, states, _, starts, __, ___, slots, eps, offsets, mark_slots):
+    marks = None if offsets is None else (offsets.tolist(), mark_slots.tolist())
+    return plain_delta_rule.scan(q, k, v, decay, rate, states, slots, starts, marks), states
+
+
+@kernel
+def fused_sigmoid_gating_delta_rule_update_cpu(a_log, dt_bias, q, k, v, a, b, states, slots, starts, *_):
+    return plain_delta_rule.scan(
+        q, k, v, *plain_delta_rule.gates(a_log, a, b, dt_bias), states, slots, starts
+    ).transpose(0, 1)
+
+
+def _in_any_precision(mixed_qkv, b, a, core_attn_out, layer_name):
+    """vLLM's operator, without its demand for the bfloat16 that the real kernels need."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention as gdn
+
+    context, name = gdn.get_forward_context(), gdn._resolve_layer_name(layer_name)
+    if context.attn_metadata is not None and (metadata := context.attn_metadata[name]).num_actual_tokens:
+        gdn._cpu_gdn_attention_nonspec(context.no_compile_layers[name], metadata, mixed_qkv, b, a, core_attn_out)
 
 
 def dequantize(packed, scales, block, dtype):
