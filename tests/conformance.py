@@ -92,9 +92,11 @@ def _differing(a, b):
 class Trial:
     """Making one is the start of a run. `model` is transformers' own, from `path`."""
 
-    def __init__(self, path, model, lora, longest=128):
+    def __init__(self, path, model, lora, longest=128, **options):
         self.path, self.model, self.lora = Path(path), model, lora
-        config = TrainedModelConfig(str(path), compute_dtype="float32", lora_rank=4 * lora, longest_sequence=longest)
+        config = TrainedModelConfig(
+            str(path), compute_dtype="float32", lora_rank=4 * lora, longest_sequence=longest, **options
+        )
         self.config, self.engine = config, engine_for(config)
         self.rollout = NativeRollout(config, RolloutConfig(), tiny_tokenizer(), torch.device("cpu"))
         self.rollout.load_weights(self.engine.named_weights(), 0)
@@ -118,7 +120,7 @@ class Trial:
             self.rollout.load_weights(self.engine.named_weights(changed_only=True), step)
         self._step(model, 3)
 
-    def _step(self, model, seed):
+    def generate(self, seed):
         requests = [
             GenerationRequest(prompt, SamplingParams(count), seed=100 * seed + count)
             for prompt in PROMPTS
@@ -126,6 +128,10 @@ class Trial:
         ]
         results = asyncio.run(self.rollout.generate(requests))
         pairs = [(request.prompt_ids, result.token_ids) for request, result in zip(requests, results, strict=True)]
+        return pairs, results
+
+    def _step(self, model, seed):
+        pairs, results = self.generate(seed)
         expected = plain_step(model, pairs, batch := batch_of(pairs))
         gap = max(_gap(r.log_probs, row[: len(r.log_probs)]) for r, row in zip(results, expected, strict=True))
         assert gap < TOLERANCE, f"The rollout's log-probs are off by {gap:.2g} in step {seed}."

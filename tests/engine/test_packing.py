@@ -10,7 +10,7 @@ from hybridrl.engine import MicroBatching
 from hybridrl.engine.kernels import cpu_attention
 from hybridrl.engine.micro_batches import plan_micro_batches
 from hybridrl.engine.packing import Row, pack, read_rows
-from hybridrl.engine.tree.attention import LayerSpec, TreeAttention
+from hybridrl.engine.tree.attention import Images, LayerSpec, TreeAttention
 from hybridrl.engine.tree.sequences import Copies, has_few_copies
 from tests.oracle import random_batch
 
@@ -45,31 +45,47 @@ def test_a_group_that_fits_a_micro_batch_is_not_cut():
     assert [{i % 3 for i in part} for part in plan] == [{0}, {1}, {2}]
 
 
-def check_attention(sequences, in_c, window=None, group=2, sizes=(8, 6)):
+def check_attention(sequences, in_c, window=None, group=2, sizes=(8, 6), chunk=None, has_sinks=False, two_way=False):
     stream = pack([np.array(s) for s in sequences])
     generator = torch.Generator().manual_seed(0)
     shapes = [(2 * group, sizes[0]), (2, sizes[0]), (2, sizes[1]), (2 * group, sizes[1])]
     q, k, v, pull = (torch.randn(len(stream.tokens), *s, generator=generator, requires_grad=True) for s in shapes)
     assert cpu_attention.serves(q, k, v), "the tests need a C compiler"
+    sinks = torch.randn(2 * group, generator=generator, requires_grad=True) if has_sinks else None
+    horizons = np.arange(len(stream.tokens))
+    for path in stream.paths if two_way else ():  # Tokens 90 to 99 are an image, across the bound of a tile.
+        horizons[path[90:100]] = path[99]
     with patch.object(cpu_attention, "serves", return_value=in_c):
-        out = TreeAttention(stream)(q, k, v, LayerSpec(0, 0.3, window))
+        attend = TreeAttention(stream, images=Images(horizons, True, True) if two_way else None)
+        out = attend(q, k, v, LayerSpec(0, 0.3, window, None, chunk, sinks))
     expected = torch.zeros_like(out)
     for path in stream.paths:
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
         scores = torch.einsum("qhd,khd->hqk", q[path], k[path].repeat_interleave(group, 1)) * 0.3
-        scores[:, (distance < 0) | (distance >= (window or 10**6))] = -torch.inf
-        expected[path] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[path].repeat_interleave(group, 1))
-    ours, theirs = ((x, *torch.autograd.grad(x, (q, k, v), pull)) for x in (out, expected))
+        chunks, image = torch.arange(len(path)) // (chunk or 10**6), torch.arange(len(path)) // 10 == 9
+        ahead = (distance < 0) & ~(two_way & image[:, None] & image)
+        scores[:, ahead | (distance >= (window or 10**6)) | (chunks[:, None] != chunks)] = -torch.inf
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(path), 1)], -1) if has_sinks else scores
+        weights = scores.softmax(-1)[..., : len(path)]
+        expected[path] = torch.einsum("hqk,khd->qhd", weights, v[path].repeat_interleave(group, 1))
+    inputs = q, k, v, *[sinks] * has_sinks
+    ours, theirs = ((x, *torch.autograd.grad(x, inputs, pull)) for x in (out, expected))
     torch.testing.assert_close(ours, theirs, atol=2e-5 * group, rtol=1e-4)
 
 
 @pytest.mark.parametrize("in_c", [False, True])
 @pytest.mark.parametrize("window", [None, 7, 150])
-def test_attention_over_a_tree_equals_each_sequence_alone(in_c, window, three_threads):
+@pytest.mark.parametrize("kind", ["plain", "has_sinks", "two_way"])
+def test_attention_over_a_tree_equals_each_sequence_alone(in_c, window, kind, three_threads):
     random = np.random.default_rng(0)
     prompt = random.integers(50, size=230)
     sequences = [np.concatenate([prompt[:cut], random.integers(50, size=120)]) for cut in (230, 230, 100, 0)]
-    check_attention(sequences, in_c, window)
+    check_attention(sequences, in_c, window, **({} if kind == "plain" else {kind: True}))
+
+
+@given(sequence_lists, st.booleans(), st.integers(1, 5))
+def test_chunks_begin_at_the_same_positions_in_every_branch(sequences, in_c, chunk):
+    check_attention(sequences, in_c, chunk=chunk)
 
 
 @given(sequence_lists, st.sampled_from([None, 1, 3]), st.sampled_from([1, 7, 50]), st.tuples(*[st.integers(1, 40)] * 2))

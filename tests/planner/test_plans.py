@@ -6,14 +6,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from hybridrl.config import ConfigError, load_config
 from hybridrl.config.plan import update_limit, workers_on_own_pools
+from hybridrl.config.sections.model import ModelConfig
+from hybridrl.config.sections.rollout import RolloutConfig
+from hybridrl.engine.hf.model import distinct_weights
 from hybridrl.planner import describe_run, require_fit
+from hybridrl.planner.architecture import read_architecture
 from hybridrl.planner.plan import Planner
+from hybridrl.rollout.native import NativeRollout
 from hybridrl.trainer import PPOTrainer
 from hybridrl.trainer.cli import run
+from tests.families import save_family
 from tests.runs import SHORT, train
 from tests.tiny import FAMILIES, tiny_model
 
@@ -242,3 +249,15 @@ def test_the_megatron_manuals_command_fits(tmp_path):
     command = re.search(r"main_ppo (.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)[1]
     config = load_config([*re.findall(r"\S+=\S+", command), f"actor_rollout_ref.model.path={tmp_path}"])
     assert describe_run(config, "cuda", 16)[-1].endswith("It fits.")
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma4", "nemotron_h", "kimi_linear", "gpt_oss"])
+def test_the_cache_of_a_token_and_the_state_of_a_sequence_are_those_of_the_rollout(tmp_path, kind):
+    model = save_family(tmp_path, kind).bfloat16()
+    config = ModelConfig(str(tmp_path), compute_dtype="bfloat16")
+    rollout = NativeRollout(config, RolloutConfig(), range(259), torch.device("cpu"))
+    rollout.load_weights(distinct_weights(model), 0)
+    counted = read_architecture(config, "tokens")
+    assert 2 * sum(x.attention.kv * x.attention.both for x in counted.layers) == rollout.runner.bytes_per_token
+    assert sum(layer.state for layer in counted.layers) == rollout.runner.bytes_per_sequence
+    assert counted.parameters == model.num_parameters() and bool(counted.tower) == (kind == "qwen3_5")

@@ -328,3 +328,20 @@ def test_streams_are_uniform_and_independent():
     first, second = uniform(seeds, 0), uniform(seeds, 1)
     assert stats.kstest(first, "uniform").pvalue > 1e-3
     assert abs(np.corrcoef([first, second, np.roll(first, 1)]) - np.eye(3)).max() < 0.05
+
+
+@pytest.mark.parametrize("family", ["bloom", "lfm2"])
+def test_groups_that_start_at_different_times_come_to_share_their_passes(tiny, family):
+    rollout, passes = start(tiny, family, max_num_batched_tokens=8), []
+    rollout.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].shape))
+    prompts = [list(range(5, 5 + n)) for n in (9, 30, 14, 3)]
+    requests = [GenerationRequest(p, SamplingParams(40 + i), i) for p in prompts for i in range(2)]
+    assert_plain(tiny_model(family), requests, run(rollout, requests))
+    assert len(passes) < 60  # Four groups by themselves would take 160.
+
+
+def test_recurrent_states_count_against_the_cache(tiny):
+    rollout = start(tiny, "lfm2", kv_cache_mb=0.004)
+    fed, requests = watch(rollout), [GenerationRequest([4, 5], SamplingParams(3), seed) for seed in range(30)]
+    assert_plain(tiny_model("lfm2"), requests, run(rollout, requests))
+    assert 1 < max(count for count, decodes in fed if decodes) <= 0.002 * 2**20 / rollout.runner.bytes_per_sequence

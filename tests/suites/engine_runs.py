@@ -14,6 +14,8 @@ from hybridrl.config.sections.rollout import RolloutConfig
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import RayResourcePool, Worker, WorkerGroup, register
 from hybridrl.trainer import PPOTrainer
+from tests.models.kinds import Plain
+from tests.models.test_runs import data_for
 from tests.rollout.contract import make_rollout
 from tests.runs import on_pool, train
 
@@ -48,8 +50,8 @@ class EngineRuns:
     def go(self, tmp_path, tiny, ray_pool):
         """A run on two FSDP2 ranks. Their pool is its own, since the servers end with it."""
 
-        def go(*settings, trainer=PPOTrainer, family="llama", compared=2):
-            model = tiny(family, **self.shape)
+        def go(*settings, trainer=PPOTrainer, family="llama", compared=2, **shape):
+            model = tiny(family, **self.shape, **shape)
             common = f"rollout.name={self.backend}", "trainer.launcher=ray", "trainer.n_gpus_per_node=2"
             small = "rollout.sync.bucket_mb=0.02", "rollout.timeout=300", "actor.optim.lr=0.2"
             with RayResourcePool([2]) as pool:
@@ -62,6 +64,21 @@ class EngineRuns:
 
     def test_one_replica_of_tensor_parallel_size_2(self, go):
         go("rollout.tensor_model_parallel_size=2")
+
+    def test_adapters_on_experts_reach_it_merged(self, go):
+        go(
+            "model.lora_rank=2",
+            "rollout.tensor_model_parallel_size=1",
+            "actor.optim.lr=2",
+            family="qwen3_moe",
+            moe_intermediate_size=32,
+        )
+
+    def test_a_hybrid_trains_on_images_with_lora(self, tmp_path):
+        model = Plain("qwen3_5", tmp_path / "model")
+        settings = f"rollout.name={self.backend}", *self.settings, "model.lora_rank=2", "actor.optim.lr=0.5"
+        run = train(tmp_path, model.path, *data_for(model, tmp_path), *settings)
+        assert len(run.series("training/rollout_log_prob_gap")) == 2
 
     @pytest.mark.slow
     def test_agents_play_on_while_the_weights_change(self, go, tmp_path):

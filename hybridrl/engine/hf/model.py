@@ -25,11 +25,25 @@ from hybridrl.errors import ConfigError, HybridRLError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
+_RESTORED = ("mxfp4", "fp8")  # As gpt-oss and DeepSeek are published. No gradient reaches weights in those forms.
 _ROPE_SETS = ("factor", "mscale")
 
 
 def load_model_config(model: ModelConfig) -> Any:
-    """The model's config with the user's overrides."""
+    """The config of the model that is trained, which may be stored in a coarser form."""
+    config = _stored_config(model)
+    if _quantization(config) in _RESTORED:
+        del config.quantization_config
+    return config
+
+
+def _quantization(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return settings.get("quant_method", "unknown") if isinstance(settings, dict) else None
+
+
+def _stored_config(model: ModelConfig) -> Any:
+    """With the user's overrides."""
     try:
         config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -75,7 +89,7 @@ def open_model(
     built = meta_model(model, dtype, head)
     if whole:
         reason = "its adapter is derived from its weights"
-    elif getattr(built.config, "quantization_config", None):
+    elif _quantization(_stored_config(model)):
         reason = "it is quantized"
     elif not (files := weight_files(model.path)):
         reason = "it has no weight files of the usual names"
@@ -100,7 +114,9 @@ def require_all_weights(model: Any, path: str, missing: set[str], head: Head) ->
 
 def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") -> Any:
     """A language model, a sequence classifier, or a model with a value head, which starts at 0 if the files lack it."""
-    config = load_model_config(model)
+    config = _stored_config(model)
+    if restores := _quantization(config) in _RESTORED:
+        config.quantization_config["dequantize"] = True
     if head == "values":
         config.num_labels = 1
     transformers.logging.disable_progress_bar()
@@ -122,6 +138,8 @@ def load_model(model: ModelConfig, dtype: torch.dtype, head: Head = "tokens") ->
     require_all_weights(loaded, model.path, set(report["missing_keys"]), head)
     if report["missing_keys"]:
         nn.init.zeros_(loaded.score.weight)
+    if restores:  # Or it would be saved under the names of the quantized form.
+        loaded._weight_conversions = None
     return loaded
 
 

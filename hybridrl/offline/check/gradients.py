@@ -22,7 +22,7 @@ from hybridrl.engine.hf import optional_kernels as packages
 from hybridrl.engine.passes import from_all_ranks
 from hybridrl.offline.check.findings import CheckResults, contained, judged, skipped
 from hybridrl.offline.check.machine import Machine
-from hybridrl.offline.check.models import FAMILIES, make_batch, make_model
+from hybridrl.offline.check.models import FAMILIES, MEGATRON_FAMILIES, make_batch, make_model
 from hybridrl.protocol import DataProto
 from hybridrl.workers.base import engine_class
 
@@ -189,7 +189,7 @@ def megatron_kernels(device: torch.device) -> CheckResults:
         if implementation != "local" and not find_spec(implementation):
             yield skipped("Transformer Engine is not installed")
             continue
-        for family in [family for family in FAMILIES if family != "gemma2"]:
+        for family in MEGATRON_FAMILIES:
             label = f"{implementation} kernels"
             check = partial(compare, label, family, dtype, partial(build, implementation), device)
             yield from contained(check, f"{family}, {label}")

@@ -16,6 +16,8 @@ _SHAPE = dict(vocab_size=VOCAB, hidden_size=256, intermediate_size=512, num_hidd
 _SHAPE |= dict(num_attention_heads=4, num_key_value_heads=2)
 # Every token takes every expert, or rounding would change the choice and hide all else.
 _EXPERTS = dict(moe_intermediate_size=128, num_experts_per_tok=4)
+_HYBRID = dict(layer_types=["linear_attention", "full_attention"])
+MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": dict(tie_word_embeddings=True),
     "qwen2": dict(use_sliding_window=True, sliding_window=24, layer_types=["sliding_attention", "full_attention"]),
@@ -24,6 +26,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "deepseek_v3": dict(_EXPERTS, n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=1)
     | dict(num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64),
     "gemma2": dict(head_dim=64, sliding_window=40),
+    "qwen3_5_text": dict(_HYBRID, head_dim=64, linear_num_key_heads=2, linear_num_value_heads=4),
+    "granitemoehybrid": dict(_HYBRID, num_local_experts=0, shared_intermediate_size=512, mamba_n_heads=8)
+    | dict(mamba_d_state=64, mamba_chunk_size=64),
+    "gpt_oss": dict(head_dim=64, sliding_window=24, intermediate_size=128, num_local_experts=4, num_experts_per_tok=4),
 }
 
 

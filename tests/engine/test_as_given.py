@@ -1,0 +1,137 @@
+"""What is trained and exported is the model that came in, however its neighbours, its files or its past differ."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from hybridrl.config import load_config
+from hybridrl.config.sections.model import FSDPConfig, OptimConfig, TrainedModelConfig
+from hybridrl.engine.fsdp.engine import FSDPEngine
+from hybridrl.engine.hf.model import load_model_config
+from hybridrl.errors import HybridRLError
+from hybridrl.rollout import GenerationRequest, SamplingParams
+from hybridrl.single_controller import WorkerGroup
+from tests.conformance import PROMPTS, Trial, batch_of, engine_for, plain
+from tests.engine.ranks import Loss, Ranks, weights
+from tests.families import reload, save_family
+from tests.oracle import relative_error
+from tests.runs import overrides
+from tests.tiny import VOCAB
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+PAIRS = [(prompt, [7, 8, 9]) for prompt in PROMPTS]
+_ROPE = dict(rope_type="longrope", rope_theta=100.0, short_factor=[1.0] * 8, long_factor=[3.0] * 8)
+
+
+@pytest.fixture
+def one_rank(inline_pool):
+    WorkerGroup(inline_pool, Ranks)
+
+
+def engine_at(path, **options):
+    return engine_for(TrainedModelConfig(str(path), **{"compute_dtype": "float32"} | options))
+
+
+def assert_scores(engine, model):
+    expected = torch.stack([plain(model, *pair) for pair in PAIRS]).detach()
+    torch.testing.assert_close(engine.infer(batch_of(PAIRS))["log_probs"], expected, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def long_rope(tmp_path):
+    rope = _ROPE | {"original_max_position_embeddings": 64}
+    return tmp_path / "m", save_family(
+        tmp_path / "m", "phi3", rope_parameters=rope, original_max_position_embeddings=64
+    )
+
+
+def test_under_long_rope_a_long_row_leaves_its_neighbours_as_they_are_alone(long_rope):
+    assert_scores(engine_at(long_rope[0]), long_rope[1])
+
+
+def test_a_run_that_may_cross_long_ropes_limit_has_the_long_factors_everywhere(long_rope, tmp_path):
+    path, model = long_rope
+    configs = [load_config(overrides(tmp_path, path, [f"data.max_prompt_length={n}"])) for n in (56, 57)]
+    short, crossing = (load_model_config(config.actor_rollout_ref.model).rope_parameters for config in configs)
+    assert short["short_factor"] == [1.0] * 8 and crossing["short_factor"] == crossing["long_factor"] == [3.0] * 8
+    trial = Trial(path, model, lora=False, longest=128)
+    trial.engine.save(str(tmp_path))
+    exported = reload(model, tmp_path / "huggingface")
+    assert_scores(trial.engine, exported)
+    for (prompt, response), result in zip(*trial.generate(1), strict=True):
+        assert result.log_probs == pytest.approx(plain(exported, prompt, response).tolist(), abs=1e-4)
+    with pytest.raises(HybridRLError, match="LongRoPE"):
+        asyncio.run(
+            Trial(path, model, False, longest=64).rollout.generate([GenerationRequest(PROMPTS[0], SamplingParams(2))])
+        )
+
+
+def test_dropout_is_off_and_stays_in_the_export(tmp_path):
+    model = save_family(tmp_path / "m", "opt", dropout=0.3, attention_dropout=0.2, layerdrop=0.5)
+    engine = engine_at(tmp_path / "m", enable_gradient_checkpointing=True)
+    seen = engine.forward_backward(batch_of(PAIRS), Loss(), observe=["log_probs"])[1]["log_probs"]
+    torch.testing.assert_close(seen, torch.stack([plain(model, *pair) for pair in PAIRS]).detach(), atol=1e-4, rtol=0)
+    engine.save(str(tmp_path))
+    assert json.loads((tmp_path / "huggingface/config.json").read_text())["dropout"] == 0.3
+
+
+def test_an_encoder_is_refused(tmp_path):
+    save_family(tmp_path, "bert", is_decoder=False)
+    with pytest.raises(HybridRLError, match="depends on the tokens after it"):
+        engine_at(tmp_path)
+
+
+def test_gpt_oss_as_published_is_trained_and_exported_unquantized(tmp_path):
+    model = save_family(path := tmp_path / "m", "gpt_oss", intermediate_size=64)
+    tensors, random = load_file(path / "model.safetensors"), torch.Generator().manual_seed(0)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        codes = torch.randint(16, tensors.pop(name).mT.shape, generator=random)
+        model.get_parameter(name).data = (values[codes % 8] * (1 - 2 * (codes // 8)) / 32).mT.contiguous()
+        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().unflatten(-1, (-1, 16))
+        tensors[f"{name}_scales"] = torch.full(tensors[f"{name}_blocks"].shape[:-1], 127 - 5, dtype=torch.uint8)
+    save_file(tensors, path / "model.safetensors")
+    config = json.loads((path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (path / "config.json").write_text(json.dumps(config))
+    trial = Trial(path, model, lora=False)
+    assert_scores(trial.engine, model)
+    assert all(weight.requires_grad for weight in trial.engine.model.parameters())
+    trial.engine.save(str(tmp_path))
+    assert_scores(trial.engine, reload(model, tmp_path / "huggingface"))
+
+
+def _adam(path, **options):
+    config = TrainedModelConfig(str(path), compute_dtype="float32", **options)
+    return FSDPEngine(config, FSDPConfig(), OptimConfig(), torch.device("cpu"), vocab_size=VOCAB)
+
+
+def _steps(engine):
+    engine.forward_backward(batch_of(PAIRS), Loss())
+    engine.optimizer_step(1e-3)
+    return engine.infer(batch_of(PAIRS))["log_probs"]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("kind", ["qwen3_5", "llama4"])
+def test_a_state_of_the_language_model_alone_resumes_in_the_whole_model(tmp_path, kind, rank):
+    save_family(tmp_path / "whole", kind)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole").save_pretrained(tmp_path / "text")
+    first, second = (_adam(tmp_path / name, lora_rank=rank) for name in ("text", "whole"))
+    _steps(first)
+    first.save_state(str(tmp_path / "state"))
+    second.load_state(str(tmp_path / "state"))
+    torch.testing.assert_close(_steps(second), _steps(first), atol=1e-5, rtol=0)
+
+
+def test_a_state_without_adapters_on_the_experts_resumes_with_them(tmp_path):
+    save_family(tmp_path / "m", "gpt_oss")
+    first, second = _adam(tmp_path / "m", lora_rank=2, target_parameters=[]), _adam(tmp_path / "m", lora_rank=2)
+    assert len(second.lora.layers) > len(first.lora.layers)
+    _steps(first)
+    first.save_state(str(tmp_path / "state"))
+    second.load_state(str(tmp_path / "state"))
+    assert relative_error(weights(second), weights(first)) == 0
