@@ -18,8 +18,8 @@ def longest_sequence(config: RunSections) -> int:
 def tell_models_their_length(config: RunSections) -> None:
     """Those that read the actor's tokens."""
     warmup = config.warmup.data.max_length if config.warmup.data.train_files else None
-    for role in (config.actor_rollout_ref, *trained_roles(config).values()):
-        role.model.longest_sequence = max(longest_sequence(config), warmup or 0)
+    for model in (config.actor_rollout_ref.model, *(role.model for role in trained_roles(config).values())):
+        model.longest_sequence = max(longest_sequence(config), warmup or 0)
 
 
 def default_token_budget(config: RunSections, device: str) -> int:

@@ -109,7 +109,7 @@ class Activations:
     def _key_gradients(self, layer: Layer) -> float:
         """A GPU's kernels give every query head its own gradient of each copy of a key and a value."""
         role = self.role
-        each = layer.attention.count / (role.tensor * role.context) * layer.attention.both * role.width
+        each = layer.attention.queries / (role.tensor * role.context) * layer.attention.both * role.width
         return 0 if role.device == "cpu" or self.stream.pairs else self.stream.keys * each
 
     def _recurrence(self, layer: Layer) -> float:
@@ -120,7 +120,7 @@ class Activations:
         """Queries, the copies of keys and values, and the result before and after the tiles are joined."""
         role, own, stream, softcap = self.role, layer.attention, self.stream, self.role.architecture.softcap
         ranks = role.tensor * role.context
-        heads, kv_heads, both = own.count / ranks, min(own.count, max(1, own.kv / ranks)), own.both
+        heads, kv_heads, both = own.queries / ranks, min(own.queries, max(1, own.kv / ranks)), own.both
         joined = stream.tokens * heads * own.value_size * role.width if stream.pairs else 0
         # No fused kernel has a soft cap, and the CPU's takes no values of another size than the keys.
         if stream.pairs and (softcap or (role.device == "cpu" and own.key_size != own.value_size)):

@@ -30,7 +30,7 @@ class Uncounted(HybridRLError):
 class Heads(NamedTuple):
     """A layer's attention. A recurrent layer may have none."""
 
-    count: int = 0
+    queries: int = 0
     kv: int = 0
     key_size: int = 0
     value_size: int = 0
@@ -90,7 +90,7 @@ class Architecture:
     @property
     def heads(self) -> Heads:
         """Those of its widest attention."""
-        return max((layer.attention for layer in self.layers), key=lambda heads: heads.count * heads.both)
+        return max((layer.attention for layer in self.layers), key=lambda heads: heads.queries * heads.both)
 
 
 def read_architecture(model: ModelConfig, head: Head) -> Architecture:
@@ -197,7 +197,7 @@ def _read_layer(block: nn.Module, config: Any, hidden: int, changed: set[int], q
     heads, experts = _heads(block, config, hidden), _first(config, *_EXPERTS)
     width = _first(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
     width *= any(re.search("mlp|feed_forward|ffn|fc1|up_proj|dense", name) for name, _ in block.named_parameters())
-    repeats = {("q_norm", heads.key_size): heads.count, ("k_norm", heads.key_size): heads.kv}
+    repeats = {("q_norm", heads.key_size): heads.queries, ("k_norm", heads.key_size): heads.kv}
     counts: dict[str, Any] = dict.fromkeys(("split", "whole", "experts", "adapters", "adapted", "quantized"), 0)
     counts |= {"stream_norms": 0, "head_norms": 0, "attention": heads, **_recurrence(block)}
     shared = 0

@@ -44,9 +44,9 @@ class Generation:
     def check(self) -> None:
         """What vLLM and SGLang would refuse as they start."""
         heads, ranks = self.actor.architecture.heads, self.tensor
-        if self.pool and (heads.count % ranks or (heads.kv % ranks and ranks % heads.kv)):
+        if self.pool and (heads.queries % ranks or (heads.kv % ranks and ranks % heads.kv)):
             raise ConfigError(
-                f"{ROLLOUT}.tensor_model_parallel_size={ranks} does not divide the model's {heads.count} attention "
+                f"{ROLLOUT}.tensor_model_parallel_size={ranks} does not divide the model's {heads.queries} attention "
                 f"heads and {heads.kv} key and value heads."
             )
 

@@ -36,7 +36,7 @@ def forward_flops(model: Architecture, work: Work) -> tuple[float, float]:
     """In products with weights, and in attention."""
     used = model.experts_per_token / max(1, model.experts)
     weights = sum(layer.split + layer.whole + layer.adapters + layer.experts * used for layer in model.layers)
-    attention = sum(layer.attention.count * layer.attention.both for layer in model.layers)
+    attention = sum(layer.attention.queries * layer.attention.both for layer in model.layers)
     return 2 * (weights * work.tokens + model.vocab * model.hidden * work.scored), 2 * attention * work.attended
 
 

@@ -189,7 +189,8 @@ class FSDPEngine(Engine):
         if not (turn := long_rope_limit(self.model.config)) or (self.config.longest_sequence or turn + 1) <= turn:
             return divide(rows)
         # A reward model's rows may lie on both sides of it, and a long one would change its neighbours' factors.
-        passes, load = [], Load()
+        passes: list[tuple[list[int], list[Row]]] = []
+        load = Load()
         for is_long in (False, True):
             numbers = [i for i, row in enumerate(rows) if (len(row.inputs) > turn) == is_long]
             some, own = divide([rows[i] for i in numbers])

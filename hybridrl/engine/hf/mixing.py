@@ -228,6 +228,10 @@ _SCANS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": partial(_delta_rule, "recurrent_kimi_delta_attention"),
     "mamba2_chunk_scan": _mamba2,
 }
-_FUNCTIONS = _SCANS | {"causal_conv1d_fn": _convolve, "build_attention_mask_from_topk": lambda *_, **__: None}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **_SCANS,
+    "causal_conv1d_fn": _convolve,
+    "build_attention_mask_from_topk": lambda *_, **__: None,
+}
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

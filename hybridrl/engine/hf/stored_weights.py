@@ -71,12 +71,9 @@ def _rows(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
 
 def unread_weights(model: Any, files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
     """Layers of multi-token prediction, which transformers leaves in the files. Some families number them on."""
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    more = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
-    patterns = [
-        r"(^|\.)mtp[._]",
-        *(rf"^model\.(language_model\.)?layers\.{depth + i}\." for i in range(more if depth else 0)),
-    ]
+    text = model.config.get_text_config()
+    depth, more = (getattr(text, name, None) or 0 for name in ("num_hidden_layers", "num_nextn_predict_layers"))
+    patterns = [r"(^|\.)mtp[._]", *(rf"^model\.(language_model\.)?layers\.{depth + i}\." for i in range(more))]
     if any(re.search(patterns[0], name) for name in model.state_dict()):
         return
     for file in files:

@@ -118,7 +118,7 @@ class Vision:
         shape, changes = embedded.shape[:2], dict[str, Any](input_ids=None)
         if joins:  # FSDP sums only the gradients that a rank has, and no layout may change the update.
             weights = [p for name, p in tower(self.model).items() if p.requires_grad and "audio" not in name]
-            embedded = embedded + (0 * sum(p.flatten()[0] for p in weights)).to(embedded.dtype) if weights else embedded
+            embedded = embedded + 0 * sum(p.flatten()[0].to(embedded.dtype) for p in weights)
         if not sight:
             return changes | {"inputs_embeds": embedded}
         changes["inputs_embeds"] = with_features(embedded.flatten(0, 1), sight).unflatten(0, shape)

@@ -139,7 +139,7 @@ class TreeAttention:
             pieces = Stream(stream.tokens[order], stream.positions[order] % chunk, ends, [])
             self._chunked[chunk] = to_device(order, q.device), TreeAttention(pieces, self._flash)
         index, attend = self._chunked[chunk]
-        attended = attend(*(x.index_select(0, index) for x in (q, k, v)), spec)
+        attended = attend(q.index_select(0, index), k.index_select(0, index), v.index_select(0, index), spec)
         return torch.empty_like(attended).index_copy(0, index, attended)
 
     def _in_tiles(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:

@@ -29,7 +29,8 @@ class CacheMixer:
         before: TreeMixer | list[torch.Tensor],
     ) -> None:
         self._kernels, self._cache, self._plan, self.positions = kernels, cache, plan, positions
-        self._tree, self.states = (before, []) if isinstance(before, TreeMixer) else (None, before)
+        self._tree = before if isinstance(before, TreeMixer) else None
+        self.states = before if isinstance(before, list) else []
         self._attentions, self._recurrences = count(), count()
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: LayerSpec) -> torch.Tensor:

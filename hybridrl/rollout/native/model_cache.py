@@ -32,6 +32,7 @@ class ModelCacheRunner:
     """
 
     bytes_per_sequence = 0
+    cohorts: list[_Cohort]
 
     def __init__(self, model: Any, pads: bool = True) -> None:
         self.model, self.pads = model, pads
@@ -114,5 +115,5 @@ class ModelCacheRunner:
         ]
 
     def clear(self, memory: bool = False) -> None:
-        self.cohorts: list[_Cohort] = []
+        self.cohorts = []
         self._spare_passes, self._records = 0, False

@@ -84,10 +84,14 @@ class SharedPromptRunner:
         fresh, step = self.cache.admit(stream, sizes, room, reuse, [len(request.prompt_ids) for request in requests])
         self._follow(table)
         last = np.searchsorted(fresh, [path[-1] for path in stream.paths])
-        tokens, wanted, positions, *plan = (to_device(x, self.device) for x in (stream.tokens[fresh], last, *step))
+        tokens, wanted, positions, cells, tiles = (
+            to_device(x, self.device) for x in (stream.tokens[fresh], last, *step)
+        )
         images = self.vision.two_way(sight) if self.vision else None
         tree = TreeMixer(stream, images=images, keeps_states=True)
-        mixer = CacheMixer(self.kernels, self.cache, Plan(positions, *plan, self.cache.table), step.positions, tree)
+        mixer = CacheMixer(
+            self.kernels, self.cache, Plan(positions, cells, tiles, self.cache.table), step.positions, tree
+        )
         logits = self.forward(tokens, positions, mixer, wanted, sight)
         coordinates = sight.positions if sight else None
         shifts = [0 if coordinates is None else coordinates[path].max() + 1 - len(path) for path in stream.paths]
