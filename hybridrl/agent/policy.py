@@ -78,6 +78,7 @@ class Policy:
         self.turns = self._draws = 0  # A reply that nobody saw is no turn, but its seed is spent.
         self._undo: dict[int, Callable[[], None]] = {}  # By the identity of a reply that `chat` gave.
         self._closed = False
+        self._usable_images: set[bytes] = set()
         self._calls: set[asyncio.Future[GenerationResult]] = set()
 
     async def chat(
@@ -89,7 +90,7 @@ class Policy:
         stop: Sequence[str] = (),
     ) -> Reply:
         """If `messages` continue an earlier reply, so does its sample. Any other history begins a new one."""
-        history = [_normalised(message, number) for number, message in enumerate(messages, 1)]
+        history = [_normalised(message, number, self._image_file) for number, message in enumerate(messages, 1)]
         return await self._at_home(self._chat(history, copy.deepcopy(list(tools)) if tools else None, max_tokens, stop))
 
     async def generate(
@@ -215,13 +216,19 @@ class Policy:
         self.episode.texts.append(self._template.decode(result.token_ids))
         return result, sample, before
 
+    def _image_file(self, image: Any) -> bytes:
+        """Every turn brings the whole history again, and decoding an image takes long."""
+        if not (isinstance(image, bytes) and image in self._usable_images):
+            self._usable_images.add(image := image_file(image))
+        return image
 
-def _normalised(message: Mapping[str, Any], number: int) -> Message:
+
+def _normalised(message: Mapping[str, Any], number: int, as_file: Callable[[Any], bytes]) -> Message:
     """Templates take a call's arguments as an object, where OpenAI's clients hold them as JSON text."""
     dumped = message.model_dump() if hasattr(message, "model_dump") else copy.deepcopy(dict(message))
     normal = to_message(dumped, number)
     if normal.get(IMAGES):
-        normal[IMAGES] = tuple(map(image_file, normal[IMAGES]))
+        normal[IMAGES] = tuple(map(as_file, normal[IMAGES]))
     for call in normal.get("tool_calls") or ():
         with contextlib.suppress(ValueError, TypeError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])

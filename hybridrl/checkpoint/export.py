@@ -17,7 +17,7 @@ from hybridrl.engine.base import Head
 from hybridrl.engine.fsdp.state import StateReader
 from hybridrl.engine.hf import export, four_bits
 from hybridrl.engine.hf.lora import load_peft
-from hybridrl.engine.hf.model import distinct_weights, meta_model, require_all_weights
+from hybridrl.engine.hf.model import distinct_weights, load_model, meta_model, require_all_weights
 from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.megatron.names import STACKED
 from hybridrl.errors import HybridRLError
@@ -99,7 +99,8 @@ def _write_model(source: Path, made: Path, dtype: torch.dtype, base: str, saved:
     elif (source / "lora_adapter").is_dir():
         if weights_digest(base) != saved["identity"]["weights"]:
             raise HybridRLError(f"{base} does not hold the base model that the adapter was trained on. Give --base.")
-        stream = _merged(model, base, source / "lora_adapter", saved["identity"].get("load_in_4bit", False))
+        whole = load_model(ModelConfig(base, trust_remote_code=trust), torch.float32, head)
+        stream = _merged(model, whole, source / "lora_adapter", saved["identity"].get("load_in_4bit", False))
     else:
         stream = _from_state(model, StateReader(source / "state"))
     kinds = {name: weight.dtype for name, weight in distinct_weights(model)}
@@ -107,8 +108,7 @@ def _write_model(source: Path, made: Path, dtype: torch.dtype, base: str, saved:
     export.save_pretrained(model, cast, made, writes=True, unread=unread)
 
 
-def _merged(model: Any, base: str, adapter: Path, in_4bit: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    whole = type(model).from_pretrained(base, config=model.config, dtype=torch.float32)
+def _merged(model: Any, whole: Any, adapter: Path, in_4bit: bool) -> Iterator[tuple[str, torch.Tensor]]:
     for weight in four_bits.quantizable(whole) if in_4bit else ():  # The adapter was trained on the rounded base.
         weight.data = four_bits.restore(four_bits.quantize(weight, torch.float32), torch.float32)
     merged = load_peft().PeftModel.from_pretrained(whole, adapter).merge_and_unload().state_dict()

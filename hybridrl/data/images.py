@@ -5,6 +5,7 @@ import io
 import re
 import reprlib
 import zlib
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ MAX_IMAGE_PIXELS = 64 * 2**20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs.
 
 _ORIENTATION = 0x0112  # EXIF's tag.
+_IMAGE_FILE = re.compile(r"(?i)data:|[^<\n]*\.(png|jpe?g|webp|gif|bmp|tiff?)$")
 _SIZE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 
 
@@ -50,20 +52,37 @@ def decode_image(data: bytes) -> Any:
     image = open_image(data)
     from PIL import ImageOps
 
-    return ImageOps.exif_transpose(image)
+    return _on_white(ImageOps.exif_transpose(image))
+
+
+def _on_white(image: Any) -> Any:
+    """Processors and servers each have their own way with transparency."""
+    if not image.has_transparency_data:
+        return image
+    from PIL import Image
+
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def upright_size(data: bytes) -> tuple[int, int]:
     """That of `decode_image`."""
     image = open_image(data)
-    return image.size[::-1] if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else image.size
+    return image.size[::-1] if _orientation(image, data) in (5, 6, 7, 8) else image.size
+
+
+def _orientation(image: Any, data: bytes) -> int:
+    # Pillow decodes a whole PNG to look for a note behind its pixels.
+    if image.format == "PNG" and not any(mark in data for mark in (b"eXIf", b"type exif", b"adobe.xmp")):
+        return 1
+    return image.getexif().get(_ORIENTATION, 1)
 
 
 @lru_cache(maxsize=16)  # A group's requests follow one another.
 def data_url(data: bytes) -> str:
     """Upright and without transparency, as the trainer's processor sees it, whatever a server would make of either."""
     image = open_image(data)
-    if image.mode != "RGB" or image.getexif().get(_ORIENTATION, 1) != 1 or image.format not in ("PNG", "JPEG"):
+    is_plain = image.mode == "RGB" and not image.has_transparency_data and image.format in ("PNG", "JPEG")
+    if not is_plain or _orientation(image, data) != 1:
         data = image_file(decode_image(data))
     return f"data:{open_image(data).get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
 
@@ -71,12 +90,22 @@ def data_url(data: bytes) -> str:
 def image_file(image: Any) -> bytes:
     """From a Pillow image, or the bytes of a file. Raises ValueError or OSError for one that cannot be used."""
     if hasattr(image, "getexif"):
-        image.convert("RGB").save(file := io.BytesIO(), "PNG")
+        _on_white(image).convert("RGB").save(file := io.BytesIO(), "PNG")
         image = file.getvalue()
     if not isinstance(image, bytes):
         raise ValueError(f"expected a Pillow image or the bytes of a file, got {reprlib.repr(image)}.")
     decode_image(_content(image))
     return image
+
+
+def is_about_images(slots: list[Any], columns: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """Whether a row's `<image>` asks for one. In a file with nothing like a column of images it is text, as in SVG."""
+    values = (value[0] if isinstance(value, list) and value else value for value in columns.values())
+    return bool(slots) and (
+        any(slots)
+        or any(re.search("imag|img|picture|photo", name.lower()) for name in names)
+        or any(isinstance(source := _source_in(x), bytes) or _IMAGE_FILE.match(str(source)[:4096]) for x in values)
+    )
 
 
 def read_images(slots: list[Any], listed: Any, origin: str, prompt_key: str, image_key: str) -> list[RowImage]:

@@ -139,14 +139,20 @@ class Processor:
             start = found[-1][-1] + 1
         return found
 
-    def collapsed(self, tokens: Sequence[int], images: Sequence[bytes]) -> list[int]:
-        """With a marker for each image again, as a server takes a prompt."""
-        own, ids = np.asarray(tokens), list(tokens)
-        for image, found in reversed(list(zip(images, self.places(own, images), strict=True))):
+    def collapsed(self, tokens: Sequence[int], images: Sequence[bytes], keep_frames: bool = False) -> list[int]:
+        """With a marker for each image again, as a server takes a prompt.
+
+        `keep_frames` is for one that only repeats a placeholder, and would not put Gemma 4's tokens around them.
+        """
+        ids = list(tokens)
+        for image, found in reversed(list(zip(images, self.places(np.asarray(tokens), images), strict=True))):
+            if keep_frames and self._is_one_run and self._own.tokenizer.decode([self.token_id]) == self.marker:
+                del ids[found[0] : found[-1]]
+                continue
             whole, places = self._expansion(*upright_size(image))
             around = slice(found[0] - places[0], found[0] - places[0] + len(whole))
             # As text, since the line breaks around Gemma 3's images merge with their neighbours.
-            text = self._decoded(own[around]).replace(self._decoded(whole), self.marker)
+            text = self._decoded(np.array(ids[around])).replace(self._decoded(whole), self.marker)
             ids[around] = self._own.tokenizer.encode(text, add_special_tokens=False)
         return ids
 

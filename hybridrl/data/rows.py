@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.data.errors import DataError, column_error, file_of
-from hybridrl.data.images import RowImage, read_images
+from hybridrl.data.images import RowImage, is_about_images, read_images
 from hybridrl.data.layout import (
     ANSWER_COLUMNS,
     CHAT_COLUMNS,
@@ -99,6 +99,7 @@ def parse_row(
     slots: list[Any] = []
     messages, images = _messages(look_up(columns, key), origin, key, slots if with_images else None), []
     if with_images:  # The columns are kept apart from the images.
+        slots = slots if config.image_key in of_file or is_about_images(slots, columns, of_file) else []
         images = read_images(
             slots, without_null_keys(columns.pop(config.image_key, None)), origin, key, config.image_key
         )

@@ -8,9 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from hybridrl.checkpoint.export import choose_checkpoint, export_model
 from hybridrl.config import load_config
 from hybridrl.config.sections.model import FSDPConfig, OptimConfig, TrainedModelConfig
 from hybridrl.engine.fsdp.engine import FSDPEngine
+from hybridrl.engine.hf.lora import load_peft
 from hybridrl.engine.hf.model import load_model_config
 from hybridrl.errors import HybridRLError
 from hybridrl.rollout import GenerationRequest, SamplingParams
@@ -19,7 +21,7 @@ from tests.conformance import PROMPTS, Trial, batch_of, engine_for, plain
 from tests.engine.ranks import Loss, Ranks, weights
 from tests.families import reload, save_family
 from tests.oracle import relative_error
-from tests.runs import overrides
+from tests.runs import overrides, train
 from tests.tiny import VOCAB
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -85,6 +87,69 @@ def test_an_encoder_is_refused(tmp_path):
         engine_at(tmp_path)
 
 
+_OWN_CODE = """
+import torch
+from transformers import LlamaForCausalLM
+
+
+class Noisy(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.register_forward_hook(self.drop)
+
+    def drop(self, _, __, states):
+        return torch.nn.functional.dropout(states, getattr(self.config, self.config.rate), self.training)
+"""
+
+
+@pytest.mark.parametrize("name", ["resid_pdrop", "jitter"])
+def test_a_model_with_its_own_code_has_no_noise_or_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    model = save_family(path := tmp_path / name, "llama")
+    (path / "noisy.py").write_text(_OWN_CODE)
+    _add_to_config(path, rate=name, auto_map={"AutoModelForCausalLM": "noisy.Noisy"}, **{name: 0.1})
+    if name == "jitter":
+        with pytest.raises(HybridRLError, match="its own code adds noise"):
+            engine_at(path, trust_remote_code=True)
+        return
+    assert_scores(engine := engine_at(path, trust_remote_code=True), model)
+    engine.save(str(tmp_path))
+    assert json.loads((tmp_path / "huggingface/config.json").read_text())[name] == 0.1
+
+
+def _add_to_config(path, **values):
+    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | values))
+
+
+@pytest.mark.parametrize("contents", ["[model,optimizer]", "[model,optimizer,hf_model]"])
+def test_an_adapter_on_a_base_in_fp8_is_exported_with_all_its_tensors_restored(tmp_path, contents):
+    save_family(path := tmp_path / "m", "qwen3", intermediate_size=64)
+    exact = load_file(path / "model.safetensors") | {"mtp.proj.weight": torch.randn(64, 32)}
+    tensors, random = dict(exact), torch.Generator().manual_seed(0)
+    for name in [name for name in exact if name.endswith("proj.weight")]:
+        scales = 2.0 ** -torch.randint(4, 8, [size // 32 for size in exact[name].shape], generator=random)
+        whole = torch.kron(scales, torch.ones(32, 32))
+        tensors |= {name: (exact[name] / whole).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        exact[name] = tensors[name].float() * whole
+    save_file(tensors, path / "model.safetensors")
+    _add_to_config(path, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    settings = "model.lora_rank=2", "trainer.save_freq=1", f"actor.checkpoint.save_contents={contents}"
+    run = train(tmp_path, path, *settings, "actor.optim.lr=1e-9")
+    export_model(choose_checkpoint(str(run.path / "global_step_1")), tmp_path / "exported")
+    exported = load_file(tmp_path / "exported/model.safetensors")
+    torch.testing.assert_close(exported, exact, check_dtype=False, atol=1e-5, rtol=0)
+
+
+def test_biases_that_an_adapter_trains_are_in_the_merged_export(tmp_path):
+    peft, model = load_peft(), save_family(tmp_path / "m", "qwen2")
+    config = peft.LoraConfig(target_modules=["q_proj"], bias="lora_only")
+    peft.get_peft_model(reload(model, tmp_path / "m"), config).save_pretrained(tmp_path / "adapter")
+    _steps(engine := _adam(tmp_path / "m", lora_adapter_path=str(tmp_path / "adapter")))
+    engine.save(str(tmp_path))
+    assert_scores(engine, reload(model, tmp_path / "huggingface"))
+
+
 def test_gpt_oss_as_published_is_trained_and_exported_unquantized(tmp_path):
     model = save_family(path := tmp_path / "m", "gpt_oss", intermediate_size=64)
     tensors, random = load_file(path / "model.safetensors"), torch.Generator().manual_seed(0)
@@ -95,8 +160,7 @@ def test_gpt_oss_as_published_is_trained_and_exported_unquantized(tmp_path):
         tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte().unflatten(-1, (-1, 16))
         tensors[f"{name}_scales"] = torch.full(tensors[f"{name}_blocks"].shape[:-1], 127 - 5, dtype=torch.uint8)
     save_file(tensors, path / "model.safetensors")
-    config = json.loads((path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (path / "config.json").write_text(json.dumps(config))
+    _add_to_config(path, quantization_config={"quant_method": "mxfp4"})
     trial = Trial(path, model, lora=False)
     assert_scores(trial.engine, model)
     assert all(weight.requires_grad for weight in trial.engine.model.parameters())
@@ -125,6 +189,10 @@ def test_a_state_of_the_language_model_alone_resumes_in_the_whole_model(tmp_path
     first.save_state(str(tmp_path / "state"))
     second.load_state(str(tmp_path / "state"))
     torch.testing.assert_close(_steps(second), _steps(first), atol=1e-5, rtol=0)
+    expected = _steps(first)
+    first.save(str(tmp_path / "weights"))
+    second.load(str(tmp_path / "weights"))
+    torch.testing.assert_close(second.infer(batch_of(PAIRS))["log_probs"], expected, atol=1e-5, rtol=0)
 
 
 def test_a_state_without_adapters_on_the_experts_resumes_with_them(tmp_path):
@@ -134,4 +202,8 @@ def test_a_state_without_adapters_on_the_experts_resumes_with_them(tmp_path):
     _steps(first)
     first.save_state(str(tmp_path / "state"))
     second.load_state(str(tmp_path / "state"))
+    assert relative_error(weights(second), weights(first)) == 0
+    _steps(first)
+    first.save(str(tmp_path / "weights"))
+    second.load(str(tmp_path / "weights"))
     assert relative_error(weights(second), weights(first)) == 0

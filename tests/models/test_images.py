@@ -12,9 +12,12 @@ import pytest
 from PIL import Image
 
 from hybridrl.config.sections.data import DataConfig
+from hybridrl.config.sections.examples import SFTDataConfig
 from hybridrl.data import DataError, PromptDataset, images, load_tokenizer
+from hybridrl.data.supervised.examples import parse_example
+from hybridrl.data.supervised.tokens import Encoder
 from hybridrl.errors import ConfigError
-from tests.models.kinds import VISION, picture
+from tests.models.kinds import VISION, Plain, picture
 from tests.models.passes import processor_for
 
 PNG = picture(0)
@@ -155,3 +158,60 @@ def test_the_processors_chat_template_is_preferred(plain, tmp_path):
 def test_bad_processor_settings_are_refused(plain, kind, options, message):
     with pytest.raises(ConfigError, match=f"data.mm_processor_kwargs.*{message}"):
         processor_for(plain(kind).path, **options)
+
+
+@pytest.fixture
+def gemma3(tmp_path):
+    """Like the real one, its tokenizer has a token for each run of line breaks."""
+    model = Plain("gemma3", tmp_path / "model")
+    model.tokenizer.add_tokens(["\n" * count for count in range(2, 6)])
+    model.tokenizer.save_pretrained(model.path)
+    return model
+
+
+def test_a_server_gets_one_marker_for_each_of_two_images_side_by_side(gemma3):
+    shown = PNG, picture(1)
+    ids = processor_for(gemma3.path).collapsed(gemma3.ids("<image><image>Which?", shown), shown)
+    assert "user\n<boi><boi>Which?" in gemma3.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_5"])
+def test_a_server_that_only_repeats_a_placeholder_makes_the_prompt_again(plain, kind):
+    processor, ids = processor_for(plain(kind).path), plain(kind).ids("<image><image>Which?", (PNG, PNG))
+    sent = processor.collapsed(ids, (PNG, PNG), keep_frames=True)
+    assert [x for x in sent for _ in range(processor.count(PNG) if x == processor.token_id else 1)] == ids
+
+
+def supervised(model, **row):
+    config, processor = SFTDataConfig(), processor_for(model.path)
+    example = parse_example(row | {"response": "So."}, "rows.jsonl, line 1", config, "data", takes_images=True)
+    return Encoder(load_tokenizer(model.path), config, processor, seq2seq=False)(example)[0].ids.tolist()
+
+
+def test_a_supervised_example_has_the_processors_line_breaks(gemma3):
+    expected = gemma3.ids(prompt := "<image><image>\nWhich?", (PNG, PNG))
+    assert supervised(gemma3, prompt=prompt, images=[PNG, PNG])[: len(expected)] == expected
+
+
+def test_in_a_file_without_images_the_placeholder_is_text(plain, tmp_path):
+    model, prompt = plain("qwen3_5"), "What does <image> do in a.png"
+    [task] = load(model, tmp_path / "rows.jsonl", [{"prompt": prompt}])
+    assert prompt in model.tokenizer.decode(task.prompt_ids) and not task.images
+    assert prompt in model.tokenizer.decode(supervised(model, prompt=prompt))
+    for other in ({"img": None}, {"scan": ["a/b.PNG"]}, {"images": []}):
+        with pytest.raises(DataError, match=r"data\.image_key names the column"):
+            load(model, tmp_path / "other.jsonl", [{"prompt": prompt} | other])
+
+
+def test_the_trainer_and_a_server_see_transparency_as_white():
+    Image.new("RGBA", (4, 4)).save(file := io.BytesIO(), "PNG")
+    sent = base64.b64decode(images.data_url(file.getvalue()).partition(",")[2])
+    for image in (images.decode_image(file.getvalue()), Image.open(io.BytesIO(sent))):
+        assert image.getcolors() == [(16, (255, 255, 255))]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_turned_image_has_the_size_that_it_is_decoded_to(kind):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (8, 4)).save(file := io.BytesIO(), kind, exif=exif)
+    assert images.upright_size(file.getvalue()) == images.decode_image(file.getvalue()).size == (4, 8)

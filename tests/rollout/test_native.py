@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.config.sections.rollout import RolloutConfig
@@ -345,3 +345,14 @@ def test_recurrent_states_count_against_the_cache(tiny):
     fed, requests = watch(rollout), [GenerationRequest([4, 5], SamplingParams(3), seed) for seed in range(30)]
     assert_plain(tiny_model("lfm2"), requests, run(rollout, requests))
     assert 1 < max(count for count, decodes in fed if decodes) <= 0.002 * 2**20 / rollout.runner.bytes_per_sequence
+
+
+def test_over_a_models_own_cache_a_long_prompt_is_not_padded_beside_many_short_ones(tiny):
+    model, sizes = AutoModelForCausalLM.from_pretrained(tiny("bloom")), []
+    model.register_forward_pre_hook(lambda _, __, kwargs: sizes.append(kwargs["input_ids"].numel()), with_kwargs=True)
+    prompts = [np.full(2, 5 + i % 7) for i in range(600)] + [np.full(200, 5)]
+    with torch.no_grad():
+        logits = ModelCacheRunner(model).prefill(prompts, [1] * len(prompts), None)
+        assert sum(sizes) == 1400
+        for i in (0, 599, 600):
+            torch.testing.assert_close(logits[i], model(input_ids=torch.tensor(prompts[i][None])).logits[0, -1])

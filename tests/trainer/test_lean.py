@@ -11,7 +11,7 @@ from hybridrl.checkpoint.export import choose_checkpoint, export_model
 from hybridrl.config.sections.model import FSDPConfig, OptimConfig, TrainedModelConfig
 from hybridrl.engine.device import local
 from hybridrl.engine.fsdp.engine import FSDPEngine
-from hybridrl.engine.hf.four_bits import load_bitsandbytes
+from hybridrl.engine.hf.four_bits import load_bitsandbytes, quantize
 from hybridrl.engine.optimizer import build_optimizer
 from hybridrl.errors import ConfigError
 from hybridrl.single_controller import WorkerGroup
@@ -70,10 +70,22 @@ def test_qlora_trains_on_the_base_that_bitsandbytes_restores(moe, alone, bitsand
     for name, weight in AutoModelForCausalLM.from_pretrained(moe).state_dict().items():
         if "proj" in name:
             weight = bitsandbytes.functional.dequantize_4bit(
-                *bitsandbytes.functional.quantize_4bit(weight, quant_type="nf4")
+                *bitsandbytes.functional.quantize_4bit(weight.bfloat16().float(), quant_type="nf4")
             )
         torch.testing.assert_close(before[name], weight)
         assert change[name].any() == ("proj" in name)
+
+
+def test_packed_weights_are_numbers_that_survive_a_copy_through_float32(bitsandbytes):
+    torch.manual_seed(0)
+    packed = quantize(torch.randn(512, 512) * (torch.arange(512)[:, None] > 0), torch.bfloat16)
+    assert packed.isfinite().all() and not packed[packed.abs() < torch.finfo(torch.bfloat16).tiny].any()
+
+
+@pytest.mark.parametrize("kind", ["kimi_linear", "nemotron_h"])
+def test_muon_leaves_a_hybrids_other_tensors_to_adamw(tmp_path, alone, kind):
+    save_family(tmp_path, kind)
+    assert all(change.any() for name, change in stepped(str(tmp_path), "Muon")[2].items() if "A_log" in name)
 
 
 @pytest.mark.parametrize("options", [dict(lora_rank=2, load_in_4bit=True), dict(lora_rank=2), dict(optimizer="Muon")])

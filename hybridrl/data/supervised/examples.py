@@ -7,7 +7,7 @@ from typing import Any
 
 from hybridrl.config.sections.examples import DPODataConfig, ExamplesConfig, SFTDataConfig
 from hybridrl.data.errors import DataError, column_error
-from hybridrl.data.images import RowImage, read_images
+from hybridrl.data.images import RowImage, is_about_images, read_images
 from hybridrl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, find_column
 from hybridrl.data.messages import Message, from_pairs, to_message, to_messages
 from hybridrl.data.readers.cells import missing, nested, simple, structure, without_null_keys, without_nulls
@@ -137,7 +137,8 @@ def parse_example(
     example.template_kwargs = row.template_kwargs()
     if row.slots is not None:
         column = row.first(config.image_key, "image") or config.image_key
-        example.images = read_images(row.slots, row.values.get(column), origin, example.columns[0], column)
+        slots = row.slots if column in raw or is_about_images(row.slots, row.values, map(str, raw)) else []
+        example.images = read_images(slots, row.values.get(column), origin, example.columns[0], column)
     return example
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hybridrl.config.sections.examples import ExamplesConfig, SFTDataConfig
 from hybridrl.data.encoding import in_parts, needs_parts
 from hybridrl.data.errors import DataError, column_error, first_line
-from hybridrl.data.messages import IMAGE, Message
+from hybridrl.data.messages import Message
 from hybridrl.data.processor import Processor
 from hybridrl.data.supervised.examples import Example, common_length
 from hybridrl.data.supervised.masks import assistant_tokens
@@ -23,7 +23,7 @@ class _WithParts:
     """The templates of models that see take each message's content as a list of parts."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self.has_images = tokenizer, False  # Without any, `<image>` is text.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
@@ -32,7 +32,7 @@ class _WithParts:
         return self._tokenizer(*args, **kwargs)
 
     def apply_chat_template(self, chat: list[Message], **kwargs: Any) -> Any:
-        parted = needs_parts(self._tokenizer) or any(IMAGE in message["content"] for message in chat)
+        parted = self.has_images or needs_parts(self._tokenizer)
         return self._tokenizer.apply_chat_template(list(map(in_parts, chat)) if parted else chat, **kwargs)
 
 
@@ -50,6 +50,8 @@ class Encoder:
         """A sequence for each reply."""
         for name in example.template_kwargs.keys() & self._reserved:
             raise column_error(example.origin, "chat_template_kwargs", f"a row may not set {name}.")
+        if self._processor:
+            self._tokenizer.has_images = bool(example.images)
         try:
             sequences = self._encode(example, self._config.apply_chat_template_kwargs | example.template_kwargs)
             if self._train_on == "all" and not isinstance(example.replies[0], tuple):
@@ -114,9 +116,15 @@ class Encoder:
             raise DataError("no reply follows its last image.")
         ids, trained = tokens
         for place, image in reversed(list(zip(places, example.images, strict=True))):
-            own = self._ids(self._processor.text(*image.size), {}, special=False)
-            ids = np.concatenate([ids[:place], np.array(own, np.int32), ids[place + 1 :]])
-            trained = np.concatenate([trained[:place], np.zeros(len(own), bool), trained[place + 1 :]])
+            # The line breaks around Gemma 3's images merge with their neighbours.
+            before, after = (
+                self._plain.decode(x) for x in (ids[max(0, place - 1) : place], ids[place + 1 : place + 2])
+            )
+            before, after = (text if set(text) == {"\n"} else "" for text in (before, after))
+            start, end = place - bool(before), place + 1 + bool(after)
+            own = self._ids(before + self._processor.text(*image.size) + after, {}, special=False)
+            ids = np.concatenate([ids[:start], np.array(own, np.int32), ids[end:]])
+            trained = np.concatenate([trained[:start], np.zeros(len(own), bool), trained[end:]])
         return Tokens(ids, trained)
 
 

@@ -35,7 +35,7 @@ from hybridrl.engine.hf.model import (
     require_all_weights,
     without_noise,
 )
-from hybridrl.engine.hf.parts import blocks, tower
+from hybridrl.engine.hf.parts import blocks, fused_experts, tower
 from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.hf.token_model import TokenModel
 from hybridrl.engine.hf.vision import with_images
@@ -285,9 +285,12 @@ class FSDPEngine(Engine):
 
     def reset_optimizer(self) -> None:
         assert self.optim is not None, "This engine only infers."
-        layers = [named for block in blocks(self.model) for named in block.named_parameters()]
-        convolutions = {id(m.weight) for m in self.model.modules() if isinstance(m, torch.nn.modules.conv._ConvNd)}
-        matrices = [p for name, p in layers if p.ndim > 1 and "bias" not in name and id(p) not in convolutions]
+        matrices = [
+            weight
+            for block in blocks(self.model)
+            for name, weight in block.named_parameters()
+            if (weight.ndim == 2 or name in fused_experts(block)) and min(weight.shape) > 1 and "bias" not in name
+        ]
         self.optimizer = build_optimizer(self._trainable(), self.optim, matrices)
 
     def zero_grad(self) -> None:
@@ -353,7 +356,10 @@ class FSDPEngine(Engine):
         if self.lora:
             model, weights = meta_model(self.config, torch.float32, self.module.head), self._merged_with_files(stored)
             model._weight_conversions = getattr(self.model, "_weight_conversions", None)
-        unread = unread_weights(model, stored.files) if stored and self.module.head == "tokens" else ()
+        elif model.training:  # Its config has lost its dropout.
+            model = meta_model(self.config, self.master_dtype, self.module.head)
+        files = stored.files if stored else weight_files(self.config.path) if writes and not self._stored else []
+        unread = unread_weights(model, files) if self.module.head == "tokens" else ()
         export.save_pretrained(model, weights, Path(path, "huggingface"), writes=writes, unread=unread)
         if self.lora:
             trained = {name: tensor.cpu() for name, tensor in self.adapter_weights() if writes}
@@ -362,10 +368,11 @@ class FSDPEngine(Engine):
 
     def _merged_with_files(self, stored: StoredWeights | None) -> Iterator[tuple[str, torch.Tensor]]:
         """In float32. Frozen weights come from the model's files, which may be more precise than what is held."""
+        assert self.lora is not None
         for name, weight in distinct_weights(self.model):
             if ".lora_" not in name:
                 whole = self._frozen(name, weight)
-                if stored and not (name in self._packed or name == "score.weight"):
+                if stored and not (name in self._packed or name in self.lora.saved_names):
                     whole = stored.read(plain_name(name)).to(self.device)
                 yield plain_name(name), self._merged(name, whole.float() if whole.is_floating_point() else whole)
 

@@ -161,6 +161,8 @@ def _check_causal(module: TokenModel, row: Row, dtype: torch.dtype, reset: Calla
     other = replace(row, tokens=np.concatenate([row.tokens[:-half], row.tokens[-half:][::-1]]))
     try:
         first, second = _outputs(module, [row, other])[:, :half]
+        if module.model.training and not torch.allclose(*(_outputs(module, [row]) for _ in range(2)), atol=1e-3):
+            raise NotImplementedError("its own code adds noise, so two passes over the same tokens differ")
     finally:
         reset()
     # Experts may round a token differently beside other tokens.

@@ -67,7 +67,9 @@ class Recomputation:
 def _largest_layer(module: TokenModel, layers: list[Any], reset: Callable[[], None]) -> float:
     """The bytes that it keeps for each token. Weights are kept too, so this is the difference of two passes."""
     [row, *_] = probe_rows(module.logit_map.vocab_size, 8)
-    [longer, *_] = probe_rows(module.logit_map.vocab_size, 40)
+    # A recurrent layer pads its tokens to chunks, of up to 256.
+    is_hybrid = any(isinstance(part, torch.nn.Conv1d) for layer in layers for part in layer.modules())
+    [longer, *_] = probe_rows(module.logit_map.vocab_size, 8 + (256 if is_hybrid else 32))
     sizes = [_kept(module, layers, each, reset) for each in (row, longer)]
     return max((b - a for a, b in zip(*sizes, strict=True)), default=0) / (len(longer.inputs) - len(row.inputs))
 

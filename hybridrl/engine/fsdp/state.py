@@ -5,7 +5,6 @@ would pickle anything else: the optimizer's counters have a file of their own.
 """
 
 import contextlib
-import re
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -18,12 +17,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hybridrl.engine.hf.model import distinct_weights
-from hybridrl.engine.hf.parts import text_only_name, tower
+from hybridrl.engine.hf.parts import is_experts_adapter, text_only_name, tower
 from hybridrl.engine.safe_pickle import check_metadata
 from hybridrl.errors import HybridRLError
 from hybridrl.protocol import serialization
 
-_EXPERTS_ADAPTER = re.compile(r"\.experts(\.base_layer)*\.lora_")
 _OPTIMIZER_FILE = "optimizer.safetensors"
 _FORMAT: dict[str, Any] = {"kind": "FSDP2 optimizer", "version": 1}
 
@@ -115,8 +113,8 @@ def _saved_names(model: nn.Module, keys: Collection[str]) -> dict[str, torch.Ten
     if not any(f"model.{name}" in keys for name in weights if name != text_only_name(name)):
         unsaved = {name for name in tower(model) if f"model.{name}" not in keys}
         weights = {text_only_name(name): weight for name, weight in weights.items() if name not in unsaved}
-    if not any(_EXPERTS_ADAPTER.search(key) for key in keys):
-        weights = {name: weight for name, weight in weights.items() if not _EXPERTS_ADAPTER.search(name)}
+    if not any(is_experts_adapter(key) for key in keys):
+        weights = {name: weight for name, weight in weights.items() if not is_experts_adapter(name)}
     return weights
 
 

@@ -13,7 +13,7 @@ from hybridrl.engine.hf.parts import blocks, fused_experts, language_part, stand
 from hybridrl.errors import ConfigError, import_extra
 
 BLOCK = 64  # Values that share a scale.
-BYTES = BLOCK // 2 + 4  # For a block: its codes, and its scale in float32.
+BYTES = BLOCK // 2 + 4  # For a block: its codes, its scale in bfloat16, and its `_mask`.
 
 
 @cache
@@ -30,16 +30,28 @@ def load_bitsandbytes() -> Any:
 
 def quantize(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Each row's bytes, typed as the `dtype` of the passes, so that FSDP shards them by rows and casts nothing."""
-    codes, state = load_bitsandbytes().functional.quantize_4bit(weight.float(), blocksize=BLOCK, quant_type="nf4")
-    parts = [x.view(torch.uint8).view(len(state.absmax), -1) for x in (codes, state.absmax)]
-    return torch.cat(parts, 1).view(*weight.shape[:-1], -1).view(dtype)
+    exact = weight.bfloat16().float()  # So that bfloat16 holds its scales.
+    codes, state = load_bitsandbytes().functional.quantize_4bit(exact, blocksize=BLOCK, quant_type="nf4")
+    words = codes.view(len(state.absmax), -1).view(torch.int16)
+    scales, mask = state.absmax[:, None].bfloat16().view(torch.int16), _mask(words)
+    return torch.cat([words ^ mask, scales, mask], 1).view(*weight.shape[:-1], -1).view(dtype)
+
+
+def _mask(words: torch.Tensor) -> torch.Tensor:
+    """For each block, a word whose XOR makes all of its words normal numbers.
+
+    FSDP in torch 2.11 takes no integers, and on a GPU its copies turn every NaN into the same one.
+    """
+    exponents = ((words >> 8) & 127).long()
+    unfit = torch.zeros(len(words), 128, dtype=torch.uint8, device=words.device)
+    unfit.scatter_(1, exponents, 1).scatter_(1, exponents ^ 127, 1)
+    return (unfit[:, 1:].argmin(1, keepdim=True) + 1).short() << 8
 
 
 def restore(packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    functional, parts = load_bitsandbytes().functional, packed.view(torch.uint8).view(-1, BYTES)
-    codes, scales = (x.contiguous() for x in parts.split([BLOCK // 2, 4], 1))
-    shape = torch.Size((len(parts), BLOCK))
-    state = functional.QuantState(scales.view(torch.float32)[:, 0], shape, None, BLOCK, "nf4", dtype)
+    functional, parts = load_bitsandbytes().functional, packed.view(torch.int16).view(-1, BYTES // 2)
+    codes, scales = (parts[:, :-2] ^ parts[:, -1:]).view(torch.uint8), parts[:, -2].view(torch.bfloat16).float()
+    state = functional.QuantState(scales, torch.Size((len(parts), BLOCK)), None, BLOCK, "nf4", dtype)
     return functional.dequantize_4bit(codes.view(-1, 1), state).view(*packed.shape[:-1], -1)
 
 

@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from hybridrl.config.sections.model import ModelConfig, TrainedModelConfig
 from hybridrl.data.processor import is_multimodal
 from hybridrl.engine.hf.four_bits import load_bitsandbytes
-from hybridrl.engine.hf.parts import fused_experts, standing_in, text_only_name, tower
+from hybridrl.engine.hf.parts import fused_experts, is_experts_adapter, standing_in, text_only_name, tower
 from hybridrl.errors import ConfigError, import_extra
 
 _ADAPTER, _PREFIX, _FILE = "default", "base_model.model.", "adapter_model.safetensors"
@@ -165,6 +165,8 @@ class Lora:
                 for name, key in self.saved_names.items()
             }
             keys = {name: key for name, key in keys.items() if key in held or name not in self._on_tower}
+            if not any(map(is_experts_adapter, held)):  # Those stay as they began, when they add nothing.
+                keys = {name: key for name, key in keys.items() if not is_experts_adapter(name)}
             if odd := held ^ set(keys.values()):
                 raise ConfigError(f"The adapter in {folder} does not fit the model: only one of them has {min(odd)}.")
             for name, key in keys.items():

@@ -240,13 +240,15 @@ def _build(model: ModelConfig, dtype: torch.dtype, head: Head) -> Any:
 def without_noise(model: Any) -> None:
     """Dropout and routers' noise would make the old and the new policy differ.
 
-    A model with its own code may have no gradient in evaluation mode, as DeepSeek's experts do.
+    A model with its own code may have no gradient in evaluation mode, as DeepSeek's experts do. It stays in training
+    mode, and its layers and its config lose their rates.
     """
     model.train(type(model).__module__.startswith("transformers_modules."))
-    for module in model.modules() if model.training else ():
-        for name, value in vars(module).items():
-            if isinstance(value, float) and ("dropout" in name or isinstance(module, nn.Dropout)):
-                setattr(module, name, 0.0)
+    modules = list(model.modules()) if model.training else []
+    for holder in (*modules, *(module.config for module in modules if hasattr(module, "config"))):
+        for name, value in vars(holder).items():
+            if isinstance(value, float) and (re.search("drop(out|$)", name) or isinstance(holder, nn.Dropout)):
+                setattr(holder, name, 0.0)
 
 
 def distinct_weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

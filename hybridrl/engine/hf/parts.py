@@ -1,5 +1,6 @@
 """Finding the parts of a Hugging Face model, and reaching into its forward pass."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -38,6 +39,10 @@ def blocks(model: Any) -> list[nn.Module]:
 def fused_experts(model: nn.Module) -> list[str]:
     """The names of the weights that hold one matrix for each expert."""
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name.split(".")]
+
+
+def is_experts_adapter(name: str) -> bool:
+    return bool(re.search(r"\.experts(\.base_layer)*\.lora_", name))
 
 
 def text_only_name(name: str) -> str:

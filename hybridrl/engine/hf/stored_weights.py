@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
+from hybridrl.engine.hf.parts import text_only_name
 from hybridrl.errors import HybridRLError
 
 _ALL = slice(None)
@@ -76,8 +77,20 @@ def unread_weights(model: Any, files: list[str]) -> Iterator[tuple[str, torch.Te
     patterns = [r"(^|\.)mtp[._]", *(rf"^model\.(language_model\.)?layers\.{depth + i}\." for i in range(more))]
     if any(re.search(patterns[0], name) for name in model.state_dict()):
         return
-    for file in files:
-        yield from ((key, x.read(_ALL)) for key, x in _contents(file).items() if re.search("|".join(patterns), key))
+    unread = {key: x for file in files for key, x in _contents(file).items() if re.search("|".join(patterns), key)}
+    for key, stored in unread.items():
+        if scales := unread.get(f"{key}_scale_inv"):
+            yield key, _from_fp8(stored.read(_ALL), scales.read(_ALL), Path(files[0]).with_name("config.json"))
+        elif not key.endswith("_scale_inv"):
+            yield key, stored.read(_ALL)
+
+
+def _from_fp8(weight: torch.Tensor, scales: torch.Tensor, config: Path) -> torch.Tensor:
+    """An export's config says nothing of quantization."""
+    sizes = json.loads(config.read_text())["quantization_config"].get("weight_block_size") or ()
+    for dimension, size in zip((-2, -1), sizes, strict=False):
+        scales = scales.float().repeat_interleave(size, dimension).narrow(dimension, 0, weight.shape[dimension])
+    return (weight.float() * scales).bfloat16()
 
 
 @dataclass
@@ -123,10 +136,13 @@ class StoredWeights:
         stored = {key: tensor for file in files for key, tensor in _contents(file).items()}
         self._weights: dict[str, _Stored] = {}
         conversions: dict[str, _Conversion] = {}
+        of_text_only = {text_only_name(name): name for name in wanted}
         for key in sorted(stored, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
                 name, pattern = key, None
+            elif name not in wanted and pattern is None:
+                name = of_text_only.get(key, name)
             if name in wanted and pattern is None:
                 self._weights[name] = stored[key]
             elif name in wanted and pattern is not None:

@@ -201,5 +201,8 @@ def with_images(vision: Vision | None, rows: Sequence[Row], images: Sequence[Seq
     if not any(map(len, images)):
         return list(rows)
     if vision is None:
-        raise HybridRLError("A prompt has images, and this model was not given a processor to read them with.")
+        raise HybridRLError(
+            "A sequence has images, from its prompt or a tool, and a model that scores it cannot read them. The"
+            " reference policy and the critic must be of the actor's kind."
+        )
     return vision.place(rows, images)

@@ -115,7 +115,9 @@ def _life_cycle(dtype: torch.dtype, device: torch.device) -> CheckResults:
 
 def _check(device: torch.device) -> CheckResults:
     usual = resolve_dtype("auto", device)
-    cases = [(family, usual) for family in ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma2")]
+    cases = [
+        (family, usual) for family in ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma2", "qwen3_5_text", "gpt_oss")
+    ]
     for family, dtype in dict.fromkeys([*cases, ("qwen2", torch.float32)]):
         yield from contained(partial(_family, family, dtype, device), family)
     yield from _life_cycle(usual, device)

@@ -65,10 +65,19 @@ class ModelCacheRunner:
         return _Cohort(cohort.cache, cohort.tokens[index])
 
     def _batches(self, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        longest = max(map(len, prompts))
-        if not self.pads:
-            return [prompt[None] for prompt in prompts]
-        return [np.stack([np.pad(prompt, (longest - len(prompt), 0), constant_values=-1) for prompt in prompts])]
+        """One long prompt among many short ones must not make a pass of many times the tokens that were let in."""
+        most = max(_MOST_REREAD, sum(map(len, prompts))) if self.pads else 0
+        parts: list[list[np.ndarray]] = []
+        for prompt in prompts:
+            if parts and (len(parts[-1]) + 1) * max(len(prompt), *map(len, parts[-1])) <= most:
+                parts[-1].append(prompt)
+            else:
+                parts.append([prompt])
+        widths = [max(map(len, part)) for part in parts]
+        return [
+            np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in part])
+            for part, width in zip(parts, widths, strict=True)
+        ]
 
     def prefill(
         self, prompts: Sequence[np.ndarray], sizes: Sequence[int], room: Room, requests: Requests = ()

@@ -55,13 +55,13 @@ class EngineAdapter(ABC):
     def __init__(self, spec: ServerSpec, http: Http) -> None:
         self.spec, self.http = spec, http
 
-    async def _with_markers(self, request: GenerationRequest) -> tuple[list[int], list[str]]:
+    async def _with_markers(self, request: GenerationRequest, keep_frames: bool = False) -> tuple[list[int], list[str]]:
         """Its prompt as the server expands it again, and its images as URLs that hold them."""
         ids, processor = list(map(int, request.prompt_ids)), self.spec.processor
         if not (processor and request.images):
             return ids, []
         return await asyncio.to_thread(
-            lambda: (processor.collapsed(ids, request.images), [*map(data_url, request.images)])
+            lambda: (processor.collapsed(ids, request.images, keep_frames), [*map(data_url, request.images)])
         )
 
     def _check_expansion(self, same: bool) -> None:

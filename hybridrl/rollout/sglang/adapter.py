@@ -158,7 +158,7 @@ class SGLangAdapter(EngineAdapter):
         self, result: GenerationResult, request: GenerationRequest, adapter: str | None, rid: str
     ) -> None:
         """SGLang also stops at the model's own end tokens. Such a response is left unfinished, to be continued."""
-        ids, images = await self._with_markers(request)
+        ids, images = await self._with_markers(request, keep_frames=True)
         body = {
             "rid": rid,
             "input_ids": [*ids, *result.token_ids],
