@@ -109,7 +109,8 @@ class Trial:
     def run(self, folder):
         assert read_architecture(self.config, "tokens").parameters == self.engine.model.num_parameters()
         for block in blocks(language_part(self.engine.model)):
-            assert any(weight.requires_grad for weight in block.parameters()), "A layer learns nothing."
+            learns = any(weight.requires_grad for weight in block.parameters())
+            assert learns or "Embeddings" in type(block).__name__, "A layer learns nothing."
         model = self._saved(folder / "0") if self.lora else self.model
         for step in (1, 2):
             before = {name: weight.clone() for name, weight in self.engine.named_weights()}

@@ -159,15 +159,16 @@ def _check_causal(module: TokenModel, row: Row, dtype: torch.dtype, reset: Calla
         return
     half = len(row.scored) // 2
     other = replace(row, tokens=np.concatenate([row.tokens[:-half], row.tokens[-half:][::-1]]))
+    padded = replace(row, tokens=row.tokens[:-half], scored=row.scored[:-half])
     try:
-        first, second = _outputs(module, [row, other])[:, :half]
+        first, *others = _outputs(module, [row, other, padded])[:, :half]
         if module.model.training and not torch.allclose(*(_outputs(module, [row]) for _ in range(2)), atol=1e-3):
             raise NotImplementedError("its own code adds noise, so two passes over the same tokens differ")
     finally:
         reset()
     # Experts may round a token differently beside other tokens.
     rounding = 1e-4 if dtype == torch.float32 else 0.2
-    if (first - second).abs().mean() > rounding:
+    if any((first - second).abs().mean() > rounding for second in others):
         raise NotImplementedError("a token's output depends on the tokens after it")
 
 

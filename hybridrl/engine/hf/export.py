@@ -80,4 +80,7 @@ def save_pretrained(model: Any, stream: Weights, folder: Path, *, writes: bool, 
     model.save_pretrained(folder, state_dict={})  # The configs, and the model's own code if it has any.
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()
+    weights = model.state_dict(keep_vars=True)  # Of tied ones the stream has the first name, and files the source's.
+    sources = {a: b for a, b in model.all_tied_weights_keys.items() if weights.get(a) is weights.get(b)}
+    stream = ((sources.get(name, name), tensor) for name, tensor in stream)
     write_files(chain(_as_stored(model, stream), unread), folder, FILE_BYTES)

@@ -150,7 +150,9 @@ class TokenModel(nn.Module):
         lengths = np.array([len(row.inputs) for row in rows])
         columns = np.arange(lengths.max())
         ids = self._tensor(np.stack([np.pad(row.inputs, (0, len(columns) - len(row.inputs))) for row in rows]))
-        mask = self._tensor(columns < lengths[:, None]).long()
+        # It is told of it only where that matters or saves work: some take all padding to be on the left.
+        tells = self.is_encoder or self.flash or self.head == "score"
+        mask = self._tensor(columns < lengths[:, None]).long() if tells else torch.ones_like(ids)
         paths = [i * len(columns) + columns for i in range(len(rows))]
         sight = self.vision.see(rows, paths, ids.numel()) if self.vision else None
         return _Layout({"input_ids": ids, "attention_mask": mask}, paths, ids.numel(), sight=sight)
