@@ -57,7 +57,7 @@ CASES = {
         f"{SHORT} actor_rollout_ref.model.lora_rank=16 actor_rollout_ref.model.load_in_4bit=true"
         " actor_rollout_ref.actor.optim.lr=5e-4"
     ),
-    "grpo-muon": Case(f"{SHORT} actor_rollout_ref.actor.optim.optimizer=Muon"),
+    "grpo-muon": Case(f"{SHORT} actor_rollout_ref.actor.optim.optimizer=Muon actor_rollout_ref.actor.optim.lr=1e-4"),
     "grpo-bf16-weights": Case(f"{SHORT} actor_rollout_ref.actor.fsdp_config.model_dtype=bf16"),
     **{name: Case(f"recipe/{name}/main.py") for name in ("template", "dapo", "drgrpo", "sppo", "prime")},
     "distill": Case("recipe/distill/main.py", rise=None),
