@@ -75,9 +75,11 @@ def compare(
     if dtype == "bfloat16":
         noisy, noisy_gradients = _plain(rounded, trained, read)
         limit = max(limit, *(3 * (a - b).abs().mean().item() for a, b in zip(noisy, log_probs, strict=True)))
-        limits = {
-            name: max(floor, 3 * _error(noisy_gradients[name], gradients[name])) for name, floor in limits.items()
-        }
+        noise = {name: _error(noisy_gradients[name], gradient) for name, gradient in gradients.items()}
+        # The noise of a weight with one number for each head may be small by chance, so those share the largest.
+        few = [name for name, gradient in gradients.items() if gradient.numel() <= 16]
+        noise |= dict.fromkeys(few, max((noise[name] for name in few), default=0))
+        limits = {name: max(floor, 3 * noise[name]) for name, floor in limits.items()}
 
     shards, gaps = 1 + max(from_all_ranks(engine.data_rank)), [0.0]
     for number, (batch, expected) in enumerate(zip((*trained, *read), log_probs, strict=True)):
