@@ -162,7 +162,7 @@ def _check_causal(module: TokenModel, row: Row, dtype: torch.dtype, reset: Calla
     padded = replace(row, tokens=row.tokens[:-half], scored=row.scored[:-half])
     try:
         first, *others = _outputs(module, [row, other, padded])[:, :half]
-        if module.model.training and not torch.allclose(*(_outputs(module, [row]) for _ in range(2)), atol=1e-3):
+        if module.model.training and not _outputs(module, [row]).allclose(_outputs(module, [row]), atol=1e-3):
             raise NotImplementedError("its own code adds noise, so two passes over the same tokens differ")
     finally:
         reset()
