@@ -28,7 +28,7 @@ def test_no_rule_has_outlived_its_block():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/(\w+)\.md", (ROOT / "README.md").read_text()))
+    listed = set(re.findall(r"\(docs/([\w-]+)\.md", (ROOT / "README.md").read_text()))
     assert {page.stem for page in ROOT.glob("docs/*.md")} - listed == {"index"}
 
 
