@@ -212,13 +212,14 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int, has_images
     others, actor_kind = trained_roles(config), load_model_config(roles.model).model_type
     readers |= {f"{name}.model": role.model for name, role in others.items()}
     for key, model in readers.items():
-        positions = getattr(load_model_config(model).get_text_config(), "max_position_embeddings", None)
+        hf_config = load_model_config(model)
+        positions = getattr(hf_config.get_text_config(), "max_position_embeddings", None)
         if positions and longest_prompt + config.data.max_response_length > positions:
             raise ConfigError(
                 f"{model.path} reads at most {positions} tokens, but the longest prompt has {longest_prompt} and "
                 f"data.max_response_length is {config.data.max_response_length}."
             )
-        if has_images and (kind := load_model_config(model).model_type) != actor_kind:
+        if has_images and (kind := hf_config.model_type) != actor_kind:
             raise ConfigError(
                 f"The prompts have images, so {key} must be of the kind {actor_kind} too, and not {kind}."
             )

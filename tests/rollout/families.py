@@ -75,3 +75,20 @@ class VisionContract(FamilyContract):
     def test_it_never_generates_from_part_of_an_update(self, rollout):
         """Named again, to come last."""
         super().test_it_never_generates_from_part_of_an_update(rollout)
+
+
+class _OnServer:
+    options: ClassVar[dict] = {"kv_cache_mb": 32}
+
+
+class VisionOnServer(_OnServer, VisionContract):
+    kind = "qwen3_vl"
+
+
+class SinksOnServer(_OnServer, FamilyContract):
+    kind = "gpt_oss"
+    shape: ClassVar[dict] = {"intermediate_size": 64}  # The CPU's kernels take experts in multiples of 32.
+
+
+class HybridOnServer(_OnServer, VisionContract):
+    kind = "qwen3_5"

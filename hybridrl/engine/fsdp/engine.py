@@ -35,7 +35,7 @@ from hybridrl.engine.hf.model import (
     require_all_weights,
     without_noise,
 )
-from hybridrl.engine.hf.parts import blocks, fused_experts, tower
+from hybridrl.engine.hf.parts import blocks, matrices, tower
 from hybridrl.engine.hf.stored_weights import StoredWeights, unread_weights, weight_files
 from hybridrl.engine.hf.token_model import TokenModel
 from hybridrl.engine.hf.vision import with_images
@@ -285,13 +285,8 @@ class FSDPEngine(Engine):
 
     def reset_optimizer(self) -> None:
         assert self.optim is not None, "This engine only infers."
-        matrices = [
-            weight
-            for block in blocks(self.model)
-            for name, weight in block.named_parameters()
-            if (weight.ndim == 2 or name in fused_experts(block)) and min(weight.shape) > 1 and "bias" not in name
-        ]
-        self.optimizer = build_optimizer(self._trainable(), self.optim, matrices)
+        for_muon = [weight for block in blocks(self.model) for weight in matrices(block)]
+        self.optimizer = build_optimizer(self._trainable(), self.optim, for_muon)
 
     def zero_grad(self) -> None:
         self.module.zero_grad(set_to_none=True)
@@ -304,17 +299,12 @@ class FSDPEngine(Engine):
             if self.lora is None:
                 yield name, self._gathered(weight, dtypes.get(name))
             elif ".lora_" not in name and (self.lora.changes(name) or not changed_only):
-                yield (
-                    plain_name(name),
-                    self._merged(name, self._frozen(name, weight)).to(dtype=dtypes.get(plain_name(name))),
-                )
+                merged = self.lora.merged(name, self._frozen(name, weight), self._gathered)
+                yield plain_name(name), merged.to(dtype=dtypes.get(plain_name(name)))
 
     def _frozen(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         whole = self._gathered(weight)
         return four_bits.restore(whole, torch.float32) if name in self._packed else whole
-
-    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        return self.lora.merged(name, weight, self._gathered) if self.lora else weight
 
     @property
     def servers_apply_adapter(self) -> bool:  # type: ignore[override]
@@ -374,7 +364,8 @@ class FSDPEngine(Engine):
                 whole = self._frozen(name, weight)
                 if stored and not (name in self._packed or name in self.lora.saved_names):
                     whole = stored.read(plain_name(name)).to(self.device)
-                yield plain_name(name), self._merged(name, whole.float() if whole.is_floating_point() else whole)
+                whole = whole.float() if whole.is_floating_point() else whole
+                yield plain_name(name), self.lora.merged(name, whole, self._gathered)
 
     def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
         return sharded_state.save(self.model, self.optimizer, path, background)

@@ -12,7 +12,7 @@ from hybridrl.engine import logprobs
 from hybridrl.engine.device import local
 from hybridrl.engine.hf.agreement import probe_rows
 from hybridrl.engine.hf.mixing import MIXER, mixing
-from hybridrl.engine.hf.parts import blocks, language_part
+from hybridrl.engine.hf.parts import blocks, has_convolutions, language_part
 from hybridrl.engine.hf.token_model import TokenModel
 from hybridrl.engine.packing import Row
 
@@ -68,7 +68,7 @@ def _largest_layer(module: TokenModel, layers: list[Any], reset: Callable[[], No
     """The bytes that it keeps for each token. Weights are kept too, so this is the difference of two passes."""
     [row, *_] = probe_rows(module.logit_map.vocab_size, 8)
     # A recurrent layer pads its tokens to chunks, of up to 256.
-    is_hybrid = any(isinstance(part, torch.nn.Conv1d) for layer in layers for part in layer.modules())
+    is_hybrid = any(map(has_convolutions, layers))
     [longer, *_] = probe_rows(module.logit_map.vocab_size, 8 + (256 if is_hybrid else 32))
     sizes = [_kept(module, layers, each, reset) for each in (row, longer)]
     return max((b - a for a, b in zip(*sizes, strict=True)), default=0) / (len(longer.inputs) - len(row.inputs))

@@ -24,7 +24,14 @@ from transformers.pytorch_utils import Conv1D
 from hybridrl.config.sections.model import ModelConfig, TrainedModelConfig
 from hybridrl.data.processor import is_multimodal
 from hybridrl.engine.hf.four_bits import load_bitsandbytes
-from hybridrl.engine.hf.parts import fused_experts, is_experts_adapter, standing_in, text_only_name, tower
+from hybridrl.engine.hf.parts import (
+    fused_experts,
+    has_convolutions,
+    is_experts_adapter,
+    standing_in,
+    text_only_name,
+    tower,
+)
 from hybridrl.errors import ConfigError, import_extra
 
 _ADAPTER, _PREFIX, _FILE = "default", "base_model.model.", "adapter_model.safetensors"
@@ -78,7 +85,7 @@ class Lora:
         except (ValueError, OSError) as error:
             raise ConfigError(f"LoRA (target_modules, lora_adapter_path) does not fit {config.path}: {error}") from None
         self.layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
-        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+        uses = _uses(model)
         for name, layer in self.layers.items():
             if _ADAPTER not in layer.lora_A or layer is model.get_output_embeddings():
                 raise ConfigError(
@@ -96,8 +103,7 @@ class Lora:
             layer.forward = partial(_with_delta, layer)
         self.makes_weights = bool(wrappers)
         # Servers have kernels for adapters on the linear layers of attention and MLPs.
-        has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.modules())
-        self.suits_servers = not (wrappers or has_convolutions or is_multimodal(model.config))
+        self.suits_servers = not (wrappers or has_convolutions(model) or is_multimodal(model.config))
         if head is not None:
             model.score = head
         writes = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
@@ -189,6 +195,11 @@ def _targets(model: Any, config: TrainedModelConfig, peft: Any) -> dict[str, Any
     return {"target_modules": modules, "target_parameters": parameters or None}
 
 
+def _uses(model: Any) -> Counter[int]:
+    """How many names each weight has, by its identity."""
+    return Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+
+
 def _is_named(name: str, names: str | list[str]) -> bool:
     if isinstance(names, str):
         return bool(re.fullmatch(names, name))
@@ -197,7 +208,7 @@ def _is_named(name: str, names: str | list[str]) -> bool:
 
 def _all_linear(model: Any, peft: Any) -> list[str]:
     """Those whose adapter can be merged, and loaded again."""
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = _uses(model)
     linear = [n for n, m in model.named_modules() if _takes_adapter(model, n, m, peft) and uses[id(m.weight)] == 1]
     keys = _loadable_keys(model, [f"{name}.lora_A.{_ADAPTER}.weight" for name in linear], peft)
     return [name.rpartition(".lora_A.")[0] for name in keys]

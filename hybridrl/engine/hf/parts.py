@@ -41,6 +41,21 @@ def fused_experts(model: nn.Module) -> list[str]:
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name.split(".")]
 
 
+def matrices(block: nn.Module) -> list[nn.Parameter]:
+    """Those of its linear layers and its fused experts."""
+    experts = fused_experts(block)
+    return [
+        weight
+        for name, weight in block.named_parameters()
+        if (weight.ndim == 2 or name in experts) and min(weight.shape) > 1 and "bias" not in name
+    ]
+
+
+def has_convolutions(module: nn.Module) -> bool:
+    """Over time, as a hybrid's recurrent layers do."""
+    return any(isinstance(part, nn.Conv1d) for part in module.modules())
+
+
 def is_experts_adapter(name: str) -> bool:
     return bool(re.search(r"\.experts(\.base_layer)*\.lora_", name))
 

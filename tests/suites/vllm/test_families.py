@@ -1,19 +1,13 @@
-from typing import ClassVar
-
 from tests.rollout import families
 
 
-class TestVision(families.VisionContract):
-    backend, kind = "vllm", "qwen3_vl"
-    options: ClassVar[dict] = {"kv_cache_mb": 32}
+class TestVision(families.VisionOnServer):
+    backend = "vllm"
 
 
-class TestSinks(families.FamilyContract):
-    backend, kind = "vllm", "gpt_oss"
-    shape: ClassVar[dict] = {"intermediate_size": 64}  # The CPU's kernels take experts in multiples of 32.
-    options: ClassVar[dict] = {"kv_cache_mb": 32}
+class TestSinks(families.SinksOnServer):
+    backend = "vllm"
 
 
-class TestHybrid(families.VisionContract):
-    backend, kind = "vllm", "qwen3_5"
-    options: ClassVar[dict] = {"kv_cache_mb": 32}
+class TestHybrid(families.HybridOnServer):
+    backend = "vllm"
