@@ -18,6 +18,7 @@ exec python -m hybridrl.trainer.main_ppo \
     actor_rollout_ref.model.path="$data/model" \
     actor_rollout_ref.rollout.n=8 \
     actor_rollout_ref.rollout.multi_turn.enable=true \
+    actor_rollout_ref.rollout.multi_turn.format=hermes \
     actor_rollout_ref.rollout.multi_turn.tool_config_path="$here/tools.yaml" \
     actor_rollout_ref.rollout.multi_turn.max_assistant_turns=2 \
     actor_rollout_ref.actor.ppo_mini_batch_size=4 \

@@ -1,9 +1,12 @@
 """Agents: loops that run episodes with the policy, and the tools that they call."""
 
 from hybridrl.agent import gym as _gym  # noqa: F401  It registers its loop.
-from hybridrl.agent.episode import Episode, EpisodeOver, Sample
+from hybridrl.agent.episode import Episode, EpisodeOver, Outcome, Sample
 from hybridrl.agent.loops import AGENT_LOOPS, AgentLoop, Workflow, register_agent_loop, register_workflow
 from hybridrl.agent.policy import Policy, Reply
+from hybridrl.agent.replies.formats import register_tool_format
+from hybridrl.agent.replies.reader import parse_reply
+from hybridrl.agent.replies.reading import ParsedReply, ToolCall
 from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema, ToolResponse, rollout_trace_op
 from hybridrl.agent.tools.functions import function_tool
 
@@ -14,13 +17,18 @@ __all__ = [
     "Episode",
     "EpisodeOver",
     "OpenAIFunctionToolSchema",
+    "Outcome",
+    "ParsedReply",
     "Policy",
     "Reply",
     "Sample",
+    "ToolCall",
     "ToolResponse",
     "Workflow",
     "function_tool",
+    "parse_reply",
     "register_agent_loop",
+    "register_tool_format",
     "register_workflow",
     "rollout_trace_op",
 ]

@@ -32,6 +32,7 @@ def episodes_to_batch(
     batch["response_mask"] = Ragged.from_rows([sample.mask for sample in samples], width, dtype=torch.int64)
     batch["turn_rewards"] = Ragged.from_rows([sample.rewards for sample in samples], width, dtype=torch.float32)
     batch["truncated"] |= torch.tensor([episode.truncated for _, _, episode, _ in rows], dtype=torch.bool)
+    batch["temperature"] = np.array([sample.temperature for sample in samples])
     batch["request"], batch["part"] = (np.array([row[i] for row in rows], np.int64) for i in range(2))
     if config.actor_rollout_ref.actor.router_replay.mode == "R3" and ROUTING not in batch:  # All have failed.
         batch[ROUTING] = [np.zeros((0, 0, 0), np.int16) for _ in rows]

@@ -28,6 +28,7 @@ class Sample:
     rewards: list[float] = field(default_factory=list)
     finish_reason: str | None = None
     routed_experts: np.ndarray | None = None
+    temperature: float = 1.0  # The trainer's log-probs follow it, so it holds for all its turns.
     images: tuple[bytes, ...] = ()  # The task's, if the sample begins with its prompt, and then its messages'.
 
     @property
@@ -80,3 +81,14 @@ class Episode:
 
     def count(self, name: str, amount: float = 1) -> None:
         self.metrics[name] = self.metrics.get(name, 0) + amount
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finished episode, as the reward of its group sees it."""
+
+    text: str  # What the policy wrote, its turns joined by newlines.
+    messages: list[dict[str, Any]]  # Its last conversation.
+    reward: float | None  # From its loop, or else from the reward function.
+    extra_info: dict[str, Any]
+    truncated: bool

@@ -1,22 +1,23 @@
 """The policy as one episode sees it. Every call is recorded, as the very tokens that were given and sampled."""
 
 import asyncio
-import contextlib
 import copy
-import json
+import functools
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from hybridrl.agent.episode import Episode, EpisodeOver, Sample
-from hybridrl.agent.template import IMAGES, Template, Tools, images_of
-from hybridrl.agent.tool_calls import ToolCall, parse_tool_calls
+from hybridrl.agent.replies.reader import ReplyStream
+from hybridrl.agent.replies.reading import ToolCall, Tools
+from hybridrl.agent.template import IMAGES, Template, images_of
 from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
 from hybridrl.data.images import MAX_IMAGES, image_file
-from hybridrl.data.messages import IMAGE, Message, to_message
+from hybridrl.data.messages import IMAGE, REASONING, Message, to_chat, tool_call
 from hybridrl.rollout import GenerationRequest, GenerationResult, SamplingParams
+from hybridrl.rollout.base import TokenWatcher
 from hybridrl.rollout.seeds import derive_seed
 
 T = TypeVar("T")
@@ -27,21 +28,34 @@ class Reply:
     """One turn of the policy."""
 
     text: str  # All that the policy wrote.
-    content: str  # The text without the well-formed tool calls.
+    content: str  # The text without the reasoning and the well-formed tool calls.
+    reasoning: str  # Empty if the chat template knows no reasoning, since the content then keeps it.
     tool_calls: list[ToolCall]  # Looked for only if tools were offered.
     result: GenerationResult
     prompt_length: int
 
     def before(self, stops: Sequence[str]) -> str:
-        """The content up to the first of these strings, as OpenAI's clients expect it."""
-        return self.content[: min((self.content.index(s) for s in stops if s in self.content), default=None)]
+        """The content up to the first of these strings, as the clients of an API expect it."""
+        return before_stops(self.content, stops)
 
     @property
     def message(self) -> Message:
         """To append to the conversation."""
-        calls = [call for call in self.tool_calls if not call.error]
-        functions = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
-        return {"role": "assistant", "content": self.content} | ({"tool_calls": functions} if calls else {})
+        calls = [tool_call(call.name, call.arguments) for call in self.tool_calls if not call.error]
+        more = {REASONING: self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in more.items() if value}
+
+
+def before_stops(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """How one reply is to be drawn."""
+
+    params: SamplingParams
+    train: bool
 
 
 @dataclass(frozen=True)
@@ -86,21 +100,66 @@ class Policy:
         messages: Sequence[Mapping[str, Any]],
         tools: Tools = None,
         *,
-        max_tokens: int | None = None,
-        stop: Sequence[str] = (),
+        on_text: Callable[[str, str], None] | None = None,
+        **options: Any,
     ) -> Reply:
-        """If `messages` continue an earlier reply, so does its sample. Any other history begins a new one."""
-        history = [_normalised(message, number, self._image_file) for number, message in enumerate(messages, 1)]
-        return await self._at_home(self._chat(history, copy.deepcopy(list(tools)) if tools else None, max_tokens, stop))
+        """If `messages` continue an earlier reply, so does its sample. Any other history begins a new one.
 
-    async def generate(
-        self, ids: Sequence[int], *, max_tokens: int | None = None, stop: Sequence[str] = ()
-    ) -> GenerationResult:
-        """The same on tokens: `ids` that begin with a whole sample extend it."""
-        ids, task = list(map(int, ids)), self._task
+        Args:
+            on_text: It is called with the reasoning and the content so far, as they grow, in the rollout's event loop.
+            options: As for `generate`.
+        """
+        history, call = self._history(messages), self._call(**options)
+        if tools:
+            self._template.replies.require_calls()
+        return await self._at_home(self._chat(history, copy.deepcopy(list(tools)) if tools else None, call, on_text))
+
+    async def generate(self, ids: Sequence[int], **options: Any) -> GenerationResult:
+        """The same on tokens: `ids` that begin with a whole sample extend it.
+
+        Args:
+            options: For this call, `max_tokens`, `stop`, `temperature`, `top_k` and `top_p`. With `train=False` it
+                leaves no trace in the episode, except as context where a later call continues it.
+        """
+        ids, task, call = list(map(int, ids)), self._task, self._call(**options)
         if task and task.images and ids[: len(task.prompt_ids)] != task.prompt_ids:
             raise ConfigError(f"{task.origin}: on a task with images, the tokens must begin with its prompt.")
-        return (await self._at_home(self._draw(ids, max_tokens, stop)))[0]
+        return (await self._at_home(self._draw(ids, call)))[0]
+
+    def count_tokens(self, messages: Sequence[Mapping[str, Any]], tools: Tools = None) -> int:
+        """Of the prompt that `chat` would give the model. In the rollout's loop."""
+        history = self._history(messages)
+        return len(self._tokens(history, list(map(_key, history)), tools or None))
+
+    def token_text(self, token: int) -> str:
+        return str(self._template.tokenizer.decode([token]))
+
+    def _history(self, messages: Sequence[Any]) -> list[Message]:
+        history = to_chat(m.model_dump() if hasattr(m, "model_dump") else copy.deepcopy(dict(m)) for m in messages)
+        return [m | {IMAGES: tuple(map(self._image_file, m[IMAGES]))} if m.get(IMAGES) else m for m in history]
+
+    def _call(
+        self,
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        train: bool = True,
+    ) -> _Call:
+        run, given = self._sampling, {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        params = replace(
+            run,
+            max_new_tokens=min(run.max_new_tokens, max_tokens or run.max_new_tokens),
+            stop=(*run.stop, *([stop] if isinstance(stop, str) else stop)),
+            **{name: value for name, value in given.items() if value is not None},  # type: ignore[arg-type]
+        )
+        if not (0 <= params.temperature < math.inf and 0 < params.top_p <= 1 and params.top_k >= -1):
+            raise ConfigError(f"A call needs a temperature from 0, a top_p in (0, 1] and a top_k from -1, not {given}.")
+        if train and run.temperature and not params.temperature:
+            raise ConfigError("A greedy reply has no distribution to train on: pass train=False with temperature=0.")
+        return _Call(params, train)
 
     def retract(self, replies: Sequence[Reply]) -> None:
         """Forget replies that never reached the agent, unless it has gone on from them. In the rollout's loop."""
@@ -108,10 +167,11 @@ class Policy:
             self._undo.pop(id(reply), lambda: None)()
 
     def reward(self, value: float) -> None:
-        """Add a reward to the last token of the latest reply."""
-        if self._latest is None or not math.isfinite(value):
-            raise ValueError(f"A turn's reward must be a finite number and follow a reply, but {value} was given.")
-        self._latest.rewards[-1] += float(value)
+        """Add a reward to the last token of the latest reply that is trained on."""
+        if not math.isfinite(value) or (value and self._latest is None):
+            raise ValueError(f"A turn's reward must be finite and follow a trained reply, but {value} was given.")
+        if self._latest:
+            self._latest.rewards[-1] += float(value)
 
     def close(self) -> None:
         """End the calls in flight and refuse others: a thread that was abandoned may go on making them."""
@@ -122,19 +182,31 @@ class Policy:
     async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._home))
 
-    async def _chat(self, history: list[Message], tools: Tools, max_tokens: int | None, stop: Sequence[str]) -> Reply:
+    async def _chat(
+        self, history: list[Message], tools: Tools, call: _Call, on_text: Callable[[str, str], None] | None
+    ) -> Reply:
         keys = list(map(_key, history))
         ids, task = self._tokens(history, keys, tools), self._task
         shown = task and task.images and any(IMAGE in m["content"] for m in history if m["role"] == "user")
         if task and shown and ids[: len(task.prompt_ids)] != task.prompt_ids:
             raise ConfigError(f"{task.origin}: a history with images must begin with the task's prompt, unchanged.")
         seen = {sample: sample.images for sample in self.episode.samples}
-        result, sample, before = await self._draw(ids, max_tokens, stop, images_of(history))
-        text = self._template.decode(result.token_ids)
-        reply = Reply(text, *(parse_tool_calls(text) if tools else (text, [])), result, len(ids))
-        forms = reply.message, reply.message | {"content": reply.before(stop)}, {"role": "assistant", "content": text}
-        earlier, text_of_turn = self._tips.get(sample), self.episode.texts[-1]
+        replies, how = self._template.replies, {"calls": bool(tools), "thoughts_apart": self._template.reasons}
+        watch = (
+            self._watcher(ReplyStream(replies, replies.begin(tools, ids, partial=True, **how)), on_text)
+            if on_text
+            else None
+        )
+        result, sample, before = await self._draw(ids, call, images_of(history), watch)
+        text = replies.text(result.token_ids)
+        parsed = replies.read(result.token_ids, tools, ids, result.finish_reason != "stop", **how)
+        reply = Reply(text, parsed.text, parsed.reasoning, parsed.tool_calls, result, len(ids))
+        stopped = reply.message | {"content": reply.before(call.params.stop)}
+        forms = reply.message, stopped, {"role": "assistant", "content": text}
+        earlier = self._tips.get(sample)
         tip = self._tips[sample] = _Tip(keys, tools, reply, sample.ids, list(map(_key, forms)))
+        if not call.train:
+            return reply
 
         def undo() -> None:
             if self._tips.get(sample) is not tip or sample.ids != tip.ids or sample in self._busy or self._closed:
@@ -144,12 +216,19 @@ class Policy:
             del self._tips[sample]
             self._tips |= {sample: earlier} if earlier else {}
             self.episode.samples[:] = [other for other in self.episode.samples if other.token_ids]
-            self.episode.texts.remove(text_of_turn)
+            self.episode.texts.remove(text)
             self.turns, self._latest = self.turns - 1, next(reversed(self.episode.samples), None)
 
         self._undo[id(reply)] = undo
         self.episode.messages = [*map(_as_logged, history), reply.message]
         return reply
+
+    def _watcher(self, stream: ReplyStream, on_text: Callable[[str, str], None]) -> TokenWatcher:
+        def show(tokens: list[int]) -> None:
+            stream.add(tokens)
+            on_text(stream.reading.reasoning, stream.reading.text)
+
+        return functools.partial(self._home.call_soon_threadsafe, show)
 
     def _tokens(self, history: list[Message], keys: list[Any], tools: Tools) -> list[int]:
         task, template = self._task, self._template
@@ -157,15 +236,22 @@ class Policy:
             n = len(tip.history)
             if tip.tools == tools and keys[:n] == tip.history and keys[n:] and keys[n] in tip.echoes:
                 if self._config.actor_rollout_ref.rollout.multi_turn.use_inference_chat_template:
-                    verbatim = {"role": "assistant", "content": tip.reply.text}
-                    return template.rerender(tip.ids, [*history[:n], verbatim, *history[n + 1 :]], tools)
+                    history = [*history[:n], self._as_shown(tip.reply, history[n]), *history[n + 1 :]]
+                    if template.rewrites(history, n, tools):
+                        return template.encode(template.render(history, tools))
                 return template.follow(tip.ids, history[n], history[n + 1 :], tools)
         if task and history == task.raw_prompt and tools == task.tools:
             return list(task.prompt_ids)  # As the data set measured, and perhaps cut, them.
         return template.encode(template.render(history, tools))
 
+    def _as_shown(self, reply: Reply, echo: Message) -> Message:
+        """With the reasoning that an agent may have dropped, and as text if the template shows no calls."""
+        if reply.tool_calls and not self._template.shows_calls:
+            return {"role": "assistant", "content": reply.text}
+        return reply.message | {key: echo[key] for key in ("tool_calls",) if key in echo}  # With the agent's ids.
+
     async def _draw(
-        self, ids: list[int], max_tokens: int | None, stop: Sequence[str], images: tuple[bytes, ...] | None = None
+        self, ids: list[int], call: _Call, images: tuple[bytes, ...] | None = None, watch: TokenWatcher | None = None
     ) -> tuple[GenerationResult, Sample, tuple[int, str | None]]:
         """The result, the sample that it went to, and what `Sample.cut` needs to take it out again.
 
@@ -178,43 +264,49 @@ class Policy:
         own = task.images if task and task.images and ids[: len(task.prompt_ids)] == task.prompt_ids else ()
         begun = [s for s in self.episode.samples if s not in self._busy and s.ids == ids[: len(s.ids)]]
         begun = [s for s in begun if images is None or s.images == (*own, *images)[: len(s.images)]]
-        # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
-        sample = max(begun, key=lambda s: len(s.ids), default=None) or Sample(ids[: data.max_prompt_length])
-        images = sample.images or own if images is None else (*own, *images)
+        sample = max(begun, key=lambda s: len(s.ids), default=None)
+        images = (sample.images if sample else own) if images is None else (*own, *images)
+        temperature = call.params.temperature or 1.0
+        if not (sample and call.train and sample.temperature == temperature):
+            # What does not fit into the prompt's column goes into the response's, as tokens that are not trained on.
+            sample = Sample(ids[: data.max_prompt_length], temperature=temperature)
         room = len(sample.prompt_ids) + data.max_response_length - len(ids)
         if len(images) > MAX_IMAGES:
-            self.episode.truncated = True
-            raise EpisodeOver(f"{EpisodeOver.REACHED} the {MAX_IMAGES} images that a sequence may have.")
-        if room < 1 or self.turns == rollout.multi_turn.max_assistant_turns:
-            self.episode.truncated = True
-            limit = "data.max_response_length" if room < 1 else "rollout.multi_turn.max_assistant_turns"
-            raise EpisodeOver(f"{EpisodeOver.REACHED} {limit}.")
-        limit_now = min(room, self._sampling.max_new_tokens, max_tokens or room)
-        params = replace(self._sampling, max_new_tokens=limit_now, stop=(*self._sampling.stop, *stop))
+            self._end(f"the {MAX_IMAGES} images that a sequence may have")
+        if room < 1:
+            self._end("data.max_response_length")
+        if call.train and self.turns == rollout.multi_turn.max_assistant_turns:
+            self._end("rollout.multi_turn.max_assistant_turns")
+        params = replace(call.params, max_new_tokens=min(room, call.params.max_new_tokens))
         seed = int(derive_seed(self.seed, self._draws)[0]) if self._draws else self.seed
-        self.turns, self._draws = self.turns + 1, self._draws + 1
+        self.turns, self._draws = self.turns + call.train, self._draws + 1
         self._busy.add(sample)
-        routing = self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
-        request = GenerationRequest(ids, params, seed, with_routing=routing, images=images)
-        self._calls.add(call := asyncio.ensure_future(self._generate(request)))
+        routing = call.train and self._config.actor_rollout_ref.actor.router_replay.mode == "R3"
+        request = GenerationRequest(ids, params, seed, with_routing=routing, images=images, on_tokens=watch)
+        self._calls.add(drawing := asyncio.ensure_future(self._generate(request)))
         try:
-            result = await call
+            result = await drawing
         except asyncio.CancelledError:
-            self.turns -= 1
+            self.turns -= call.train
             raise
         finally:
-            self._calls.discard(call)
+            self._calls.discard(drawing)
             self._busy.discard(sample)
         if result.finish_reason == "abort":
             raise RuntimeError("The rollout aborted a request of this episode.")
-        # In the order of their last tokens, so that the outcome's reward follows all that led to it.
-        self.episode.samples[:] = [*(other for other in self.episode.samples if other is not sample), sample]
         before = len(sample.token_ids), sample.finish_reason
         sample.extend(ids[len(sample.ids) :], result)
         sample.images = images
-        self._latest = sample
-        self.episode.texts.append(self._template.decode(result.token_ids))
+        if call.train:
+            # In the order of their last tokens, so that the outcome's reward follows all that led to it.
+            self.episode.samples[:] = [*(other for other in self.episode.samples if other is not sample), sample]
+            self._latest = sample
+            self.episode.texts.append(self._template.replies.text(result.token_ids))
         return result, sample, before
+
+    def _end(self, limit: str) -> NoReturn:
+        self.episode.truncated = True
+        raise EpisodeOver(f"{EpisodeOver.REACHED} {limit}.")
 
     def _image_file(self, image: Any) -> bytes:
         """Every turn brings the whole history again, and decoding an image takes long."""
@@ -223,24 +315,12 @@ class Policy:
         return image
 
 
-def _normalised(message: Mapping[str, Any], number: int, as_file: Callable[[Any], bytes]) -> Message:
-    """Templates take a call's arguments as an object, where OpenAI's clients hold them as JSON text."""
-    dumped = message.model_dump() if hasattr(message, "model_dump") else copy.deepcopy(dict(message))
-    normal = to_message(dumped, number)
-    if normal.get(IMAGES):
-        normal[IMAGES] = tuple(map(as_file, normal[IMAGES]))
-    for call in normal.get("tool_calls") or ():
-        with contextlib.suppress(ValueError, TypeError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return normal
-
-
 def _as_logged(message: Message) -> Message:
     rest = {key: value for key, value in message.items() if key != IMAGES}
     return rest | {"content": IMAGE * len(message.get(IMAGES) or ()) + message["content"]}
 
 
 def _key(message: Message) -> Any:
-    """What must be the same for a message to count as unchanged."""
+    """What must be the same for a message to count as unchanged. Most agents drop a reply's reasoning."""
     calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
     return message["role"], message["content"].strip(), calls, message.get(IMAGES) or ()

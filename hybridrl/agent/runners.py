@@ -16,6 +16,7 @@ from hybridrl.agent.endpoint import Conversation, Endpoint
 from hybridrl.agent.episode import Episode, EpisodeOver
 from hybridrl.agent.loops import AGENT_LOOPS, Context
 from hybridrl.agent.policy import Policy
+from hybridrl.agent.replies.formats import TOOL_FORMATS
 from hybridrl.agent.template import Template
 from hybridrl.agent.tools.session import ToolSession
 from hybridrl.config import Config, ConfigError
@@ -84,19 +85,18 @@ class Runners:
         processor: Processor | None,
         batcher: Batcher,
         loops: Mapping[str, bytes | str],
+        formats: Mapping[str, bytes | str],
         servers: Mapping[str, Sequence[Access]],
     ) -> None:
-        """`loops` is the driver's registry, and `servers` are those of the auxiliary models."""
+        """`loops` and `formats` are the driver's registries, and `servers` are those of the auxiliary models."""
+        TOOL_FORMATS.restore(formats)
         AGENT_LOOPS.restore(loops, replace=True)
         rollout = config.actor_rollout_ref.rollout
         self._config, self._agent, self._patience = config, rollout.agent, rollout.multi_turn.tool_timeout
         self._batcher, self._catalog = batcher, Catalog(config)
         self._auxiliary = {name: ChatClient(model, servers[name]) for name, model in auxiliary_models(rollout).items()}
         self._running: set[asyncio.Future[Episode]] = set()
-        data = config.data
-        self._template = Template(
-            tokenizer, data.apply_chat_template_kwargs, data.max_prompt_length + data.max_response_length, processor
-        )
+        self._template = Template.of_run(config, tokenizer, processor)
         self._room = asyncio.Semaphore(rollout.agent.max_concurrent)
         self._shared = _Runner(self._catalog)
         self._home = asyncio.get_running_loop()
@@ -177,7 +177,7 @@ class Runners:
         finally:
             await context.tools.release()
         if not episode.samples:
-            raise _Failed(f"The loop {name} never called the policy.")
+            raise _Failed(f"The loop {name} never called the policy, or only with train=False.")
         if (cls.gives_reward and episode.reward is None) or not math.isfinite(episode.reward or 0):
             raise _Failed(f"The loop {name} gave the reward {episode.reward}.")
         episode.count("turns", context.policy.turns)
@@ -190,7 +190,8 @@ class Runners:
             if (endpoint := self._endpoint) is None:
                 endpoint = self._endpoint = Endpoint(self._agent.endpoint_host, self._agent.max_request_mb)
                 await endpoint.start()
-            stack.callback(endpoint.revoke, access := endpoint.admit(Conversation(policy)))
+            conversation = Conversation(policy)
+            stack.callback(endpoint.revoke, access := endpoint.admit(lambda: conversation))
             return access
 
         return functools.cache(lambda: asyncio.run_coroutine_threadsafe(admit(), self._home).result())

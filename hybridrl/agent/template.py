@@ -1,18 +1,23 @@
 """A conversation's new turns as tokens, without tokenising again what the policy wrote."""
 
+import itertools
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybridrl.data.encoding import encode_within, expanded, needs_parts
+from hybridrl.agent.replies.reader import ReplyReader
+from hybridrl.agent.replies.reading import Tools
+from hybridrl.config import Config
+from hybridrl.data.chat.template import ARGUMENT, REPLY, SAID, USER, chat_template
+from hybridrl.data.chat.thoughts import split_thought
+from hybridrl.data.chat.turns import holds, turns_of
+from hybridrl.data.encoding import encode_within, expanded
 from hybridrl.data.images import upright_size
-from hybridrl.data.messages import Message
+from hybridrl.data.messages import Message, common_length, tool_call
 from hybridrl.data.processor import Processor
-from hybridrl.data.supervised.masks import REPLY_MARK
 from hybridrl.errors import ConfigError
 
-Tools = Sequence[Mapping[str, Any]] | None
 IMAGES = "images"  # A message may hold the files of images under this key.
 
 
@@ -22,25 +27,43 @@ def images_of(messages: Sequence[Message]) -> tuple[bytes, ...]:
 
 class Template:
     def __init__(
-        self, tokenizer: Any, kwargs: Mapping[str, Any], limit: int = sys.maxsize, processor: Processor | None = None
+        self,
+        tokenizer: Any,
+        kwargs: Mapping[str, Any],
+        limit: int = sys.maxsize,
+        processor: Processor | None = None,
+        tool_format: str | None = None,
     ) -> None:
         """Of a text with far more than `limit` tokens, only enough are made to show that."""
-        self.tokenizer, self._kwargs, self._limit = tokenizer, dict(kwargs), limit
-        self.processor = processor
-        self._kwargs.pop("continue_final_message", None)
-        added = tokenizer.added_tokens_decoder
-        # Some tokenizers mark the tags of tool calls and of thinking as special, but they are part of the text.
-        control = {i: t.content for i, t in added.items() if t.special and not re.search("tool|think", t.content)}
-        self._control = set(control)
-        self._control_text = re.compile("|".join(map(re.escape, control.values())) or "$^")
-
-    def render(self, messages: Sequence[Message], tools: Tools) -> str:
-        if not (self.tokenizer.chat_template or self._kwargs.get("chat_template")):
-            raise ConfigError("An agent needs a chat template: set actor_rollout_ref.model.custom_chat_template.")
-        options = (
-            self._kwargs | {"tokenize": False, "add_generation_prompt": True} | ({"tools": tools} if tools else {})
+        self.tokenizer, self._limit, self.processor = tokenizer, limit, processor
+        self._more = {name: kwargs[name] for name in ("tools", "documents") if name in kwargs}
+        self._chat = chat_template(tokenizer, kwargs)
+        self._turns, self.replies = turns_of(self._chat), ReplyReader(self._chat, tool_format)
+        self.reasons, self.shows_calls = self._chat.reasons, self._chat.call_form is not None
+        control = set(self.replies.control.values())
+        self._control_text = _any_of(control)
+        # A prompt may explain the tags of calls and of thinking. A tool has no reason to write them.
+        self._special_text = _any_of(
+            control | {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
         )
-        text = str(self.tokenizer.apply_chat_template([self._shown(message) for message in messages], **options))
+
+    @classmethod
+    def of_run(cls, config: Config, tokenizer: Any, processor: Processor | None = None) -> "Template":
+        data, name = config.data, config.actor_rollout_ref.rollout.multi_turn.format
+        limit = data.max_prompt_length + data.max_response_length
+        return cls(tokenizer, data.apply_chat_template_kwargs, limit, processor, name)
+
+    def render(self, messages: Sequence[Message], tools: Tools, prompt: bool = True) -> str:
+        if not self._chat.source:
+            raise ConfigError("An agent needs a chat template: set actor_rollout_ref.model.custom_chat_template.")
+        for role in {message["role"] for message in messages} - {"user", "assistant"}:
+            if self._turns.opening(role) is None and role != "system":
+                raise ConfigError(
+                    f"The chat template leaves out messages of the role {role}. Set "
+                    "actor_rollout_ref.model.custom_chat_template."
+                )
+        more = self._more | ({"tools": tools} if tools else {})
+        text = self._chat.render([self._shown(message) for message in messages], prompt, **more)
         if not (images := images_of(messages)):
             return text
         if self.processor is None:
@@ -51,15 +74,13 @@ class Template:
             raise ConfigError(f"The chat template does not show a conversation's images: {error}") from None
 
     def _shown(self, message: Message) -> Message:
-        """A message's `images` come before its text."""
-        shown, images = self._as_text({k: v for k, v in message.items() if k != IMAGES}), message.get(IMAGES) or ()
-        if images or (self.processor and needs_parts(self.tokenizer)):
+        """A tool or a user that writes a control token must not end a turn with it. A zero-width space breaks it."""
+        tags = self._special_text if message["role"] == "tool" else self._control_text
+        shown = {key: value for key, value in message.items() if key != IMAGES}
+        shown["content"] = tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", message["content"])
+        if images := message.get(IMAGES):  # They come before the text.
             shown["content"] = [{"type": "image"}] * len(images) + [{"type": "text", "text": shown["content"]}]
         return shown
-
-    def _as_text(self, message: Message) -> Message:
-        """A tool or a user that writes a control token must not end a turn with it. A zero-width space breaks it."""
-        return message | {"content": self._control_text.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", message["content"])}
 
     def encode(self, text: str) -> list[int]:
         def ids(part: str) -> list[int]:
@@ -67,27 +88,41 @@ class Template:
 
         return list(encode_within(ids, text, self._limit))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """A reply's text."""
-        return str(self.tokenizer.decode([token for token in ids if token not in self._control]))
-
     def follow(self, ids: list[int], reply: Message, messages: Sequence[Message], tools: Tools) -> list[int]:
         """`ids`, which end in `reply`, and then `messages` and the opening of the next reply."""
-        stand_in = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": REPLY_MARK}]
-        _, found, rest = self.render([*stand_in, *messages], tools).partition(REPLY_MARK)
-        if not found or (messages and rest == self.render(stand_in, tools).partition(REPLY_MARK)[2]):
-            roles = " or ".join(sorted({message["role"] for message in (reply, *messages)}))
-            raise ConfigError(
-                f"The chat template leaves out messages of the role {roles}. Set "
-                "actor_rollout_ref.model.custom_chat_template."
-            )
-        glue = self.encode(rest)
-        closing = next((i for i, token in enumerate(glue) if self.tokenizer.decode([token]).strip()), None)
-        if closing is not None and ids[-1] in self._control and glue[closing] in self._control:
-            glue = glue[closing + 1 :]  # The policy has ended its turn itself.
-        return ids + glue
+        stand_in = self._stand_in(reply, messages)
+        mark = ARGUMENT if "tool_calls" in stand_in else SAID
+        _, found, rest = self.render([USER, stand_in, *messages], tools).partition(mark)
+        if not found:
+            raise ConfigError("The chat template leaves out the assistant's earlier turns.")
+        before, closer, after = self._turns.closing(rest, stand_in)
+        last = self.replies.control.get(ids[-1]) or self.tokenizer.decode(ids[-1:])
+        if closer and (last == closer or (ids[-1] in self.replies.control and closer in self._turns.terminators)):
+            # The policy has ended its turn itself. What follows a token is tokenised as it is there.
+            return ids + self.encode(closer + after)[len(self.encode(closer)) :]
+        return ids + self.encode(before + closer + after)
 
-    def rerender(self, ids: list[int], messages: Sequence[Message], tools: Tools) -> list[int]:
-        """The template's tokens for the whole history, which begin with `ids` if their text has stayed the same."""
-        text, known = self.render(messages, tools), self.tokenizer.decode(ids)
-        return ids + self.encode(text[len(known) :]) if text.startswith(known) else self.encode(text)
+    def _stand_in(self, reply: Message, messages: Sequence[Message]) -> Message:
+        """A turn that can be found in the template's text, and that has a call for each result, as some demand."""
+        results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
+        if not (results and self.shows_calls):
+            return REPLY
+        made, calls = reply.get("tool_calls", []), []
+        for i, result in enumerate(results if self._turns.takes_parallel_calls else results[:1]):
+            call = made[i] if len(made) == len(results) else {"id": result.get("tool_call_id"), "function": result}
+            calls.append(call | tool_call(call["function"].get("name") or "unknown", {}))
+        calls[-1]["function"]["arguments"] = {"text": ARGUMENT}
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+
+    def rewrites(self, history: Sequence[Message], turn: int, tools: Tools) -> bool:
+        """Whether the template shows the reply `history[turn]`, or what precedes it, otherwise once more follows."""
+        now, prompt = self.render(history, tools), self.render(history[:turn], tools)
+        if not now.startswith(prompt) or not holds(now[len(prompt) :], split_thought(history[turn])[0]):
+            return True
+        then = self.render(history[: turn + 1], tools, prompt=False)[len(prompt) :]
+        end = self._turns.end_of(then, history[turn])[0]
+        return common_length(then, now[len(prompt) :]) < end
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens))) or "$^")

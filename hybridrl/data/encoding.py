@@ -1,14 +1,11 @@
 """From messages to the token ids that the model is sent."""
 
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
+from hybridrl.data.chat.template import chat_template
 from hybridrl.data.errors import column_error, first_line
-from hybridrl.data.messages import IMAGE, Message
 from hybridrl.data.processor import Processor
 from hybridrl.data.rows import Row
 
@@ -80,14 +77,20 @@ def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Pr
     if config.use_chat_template and (tokenizer.chat_template or template_kwargs.get("chat_template")):
         kwargs = {"add_generation_prompt": not template_kwargs.get("continue_final_message"), "tokenizer_kwargs": quiet}
         kwargs |= template_kwargs | {"tokenize": True, "return_dict": False} | ({"tools": tools} if tools else {})
-        if processor and (any(row.images for row in rows) or needs_parts(tokenizer)):
-            texts = [_with_images(row, tokenizer, processor, kwargs) + prefix for row in rows]
-            encoded = encode(texts, add_special_tokens=False)
+        template, images = chat_template(tokenizer, template_kwargs), any(row.images for row in rows)
+        chats = [template.shown(row.messages, bool(row.images)) for row in rows]
+        if processor and images:  # Each has as many placeholders as it will have features.
+            texts = tokenizer.apply_chat_template(chats, **kwargs | {"tokenize": False})
+            texts = [
+                expanded(text, [image.size for image in row.images], processor) if row.images else text
+                for text, row in zip(texts, rows, strict=True)
+            ]
+            encoded = encode([text + prefix for text in texts], add_special_tokens=False)
         elif prefix or long:  # As one text, since tokens may merge across the joint.
-            texts = tokenizer.apply_chat_template([row.messages for row in rows], **kwargs | {"tokenize": False})
+            texts = tokenizer.apply_chat_template(chats, **kwargs | {"tokenize": False})
             encoded = encode([text + prefix for text in texts], add_special_tokens=False)
         else:
-            encoded = tokenizer.apply_chat_template([row.messages for row in rows], **kwargs)
+            encoded = tokenizer.apply_chat_template(chats, **kwargs)
     elif tools or any(row.images for row in rows):
         raise ValueError("the row has tools or images, and there is no chat template to show them with.")
     else:
@@ -98,40 +101,11 @@ def _encode(rows: list[Row], tokenizer: Any, config: "DataConfig", processor: Pr
     return encoded
 
 
-def _with_images(row: Row, tokenizer: Any, processor: Processor, kwargs: dict[str, Any]) -> str:
-    """The template's text, in which each image has as many placeholders as it will have features."""
-    messages = list(map(in_parts, row.messages)) if row.images or needs_parts(tokenizer) else row.messages
-    text = tokenizer.apply_chat_template(messages, **kwargs | {"tokenize": False})
-    return expanded(text, [image.size for image in row.images], processor) if row.images else text
-
-
 def expanded(text: str, sizes: Sequence[tuple[int, int]], processor: Processor) -> str:
     first, *rest = text.split(marker := processor.marker)
     if len(rest) != len(sizes):
         raise ValueError(f"it has {len(sizes)} images, and {marker} {len(rest)} times after the chat template.")
     return first + "".join(processor.text(*size) + after for size, after in zip(sizes, rest, strict=True))
-
-
-def needs_parts(tokenizer: Any) -> bool:
-    """Whether its template loses a message that is plain text, as SmolVLM's does."""
-    return bool(tokenizer.chat_template) and _needs_parts(tokenizer, str(tokenizer.chat_template))
-
-
-@lru_cache(maxsize=8)
-def _needs_parts(tokenizer: Any, _: str) -> bool:
-    message = {"role": "user", "content": "Plain words"}
-
-    def shows(message: Message) -> bool:
-        with suppress(Exception):  # A template can raise anything.
-            return "Plain words" in tokenizer.apply_chat_template([message], tokenize=False)
-        return False
-
-    return not shows(message) and shows(in_parts(message))
-
-
-def in_parts(message: Message) -> Message:
-    pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
-    return message | {"content": [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]}
 
 
 def truncate(ids: list[int], length: int, side: str) -> list[int]:

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 MAX_PROMPT_CHARACTERS = 4_000_000
@@ -11,7 +12,13 @@ IMAGE = "<image>"  # Stands for an image in a message's text.
 
 Message = dict[str, Any]
 
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")
+
 _ROLES = {"human": "user", "gpt": "assistant"}
+# ShareGPT's and ms-swift's names for a call and its result, and OpenAI's older one.
+_CALLERS, _RESULTS = ("function_call", "tool_call"), ("observation", "tool_response", "function")
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _ASKERS, _ANSWERERS = ("user", "human"), ("assistant", "gpt", "bot")
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _NO_COMMA = re.compile(r"(?<=\})\s+(?=\{'(?:role|content|from)': )")  # NumPy prints none, so pandas' CSV has none.
@@ -31,7 +38,7 @@ def to_messages(prompt: Any, slots: list[Any] | None = None) -> list[Message]:
     if len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = [{"role": "user", "content": prompt[0]}]
     prompt = from_pairs(prompt) or prompt
-    messages = [to_message(item, number, slots) for number, item in enumerate(prompt, 1)]
+    messages = to_chat(prompt, slots)
     if not any(message["content"].strip() for message in messages):
         raise ValueError("the prompt is empty.")
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
@@ -73,7 +80,8 @@ def _parse_array(text: str) -> Any:
 
 def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and (
-        {"role", "content"} <= item.keys() or {"role", "tool_calls"} <= item.keys() or {"from", "value"} <= item.keys()
+        ("role" in item and bool(item.keys() & {"content", "tool_calls", "function_call", *REASONING_KEYS}))
+        or {"from", "value"} <= item.keys()
     )
 
 
@@ -88,7 +96,58 @@ def _unwrap(prompt: dict) -> Any:
     return [prompt]
 
 
-def to_message(item: Any, number: int, slots: list[Any] | None = None) -> Message:
+def to_chat(items: Iterable[Any], slots: list[Any] | None = None) -> list[Message]:
+    """Reasoning comes under `REASONING`, and calls under `tool_calls`, as `tool_call` makes them, if there are any."""
+    chat: list[Message] = []
+    for number, item in enumerate(items, 1):
+        message, last = _to_message(item, number, slots), chat[-1] if chat else {"role": None}
+        if message["role"] in _CALLERS:
+            message = _calling_turn(message, number)
+            if last["role"] == "assistant":  # What was said with a call, and each further call, is a turn there.
+                calls = [*last.get("tool_calls", ()), *message["tool_calls"]]
+                message = message | chat.pop() | {"tool_calls": calls}
+        elif message["role"] in _RESULTS and ("tool_calls" in last or last["role"] == "tool"):
+            message["role"] = "tool"
+        chat.append(message)
+    return chat
+
+
+def tool_call(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _calling_turn(message: Message, number: int) -> Message:
+    text, thought = message["content"], {}
+    if found := _THOUGHT_FIRST.match(text):
+        text, thought = text[found.end() :], {REASONING: found[1].strip()}
+    return message | thought | {"role": "assistant", "content": "", "tool_calls": _calls(text, number)}
+
+
+def _calls(value: Any, number: int) -> list[dict[str, Any]]:
+    value = _from_json(value, f"the tool calls of message {number}")
+    return [_call(item, number) for item in (value if isinstance(value, list) else [value])]
+
+
+def _call(item: Any, number: int) -> dict[str, Any]:
+    item = _from_json(item, f"a tool call of message {number}")
+    function = (item.get("function") or item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+        raise ValueError(f"a tool call of message {number} needs a 'name', got {reprlib.repr(item)}.")
+    what = f"the arguments of {name} in message {number}"
+    arguments = _from_json(function.get("arguments") or function.get("parameters") or {}, what)
+    if not isinstance(arguments := {} if arguments is None else arguments, dict):
+        raise ValueError(f"{what} must be an object, got {reprlib.repr(arguments)}.")
+    return ({"id": item["id"]} if item.get("id") else {}) | tool_call(name, arguments)
+
+
+def _from_json(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} cannot be read as JSON ({error}): {reprlib.repr(value)}.") from None
+
+
+def _to_message(item: Any, number: int, slots: list[Any] | None) -> Message:
     if not _is_message(item):
         raise ValueError(f"message {number} needs a 'role' and a 'content', got {reprlib.repr(item)}.")
     role_key, content_key = ("role", "content") if "role" in item else ("from", "value")
@@ -97,7 +156,16 @@ def to_message(item: Any, number: int, slots: list[Any] | None = None) -> Messag
         raise ValueError(f"the role of message {number} must be a name such as 'user', got {reprlib.repr(role)}.")
     role = role.strip().lower()
     rest = {key: value for key, value in item.items() if key not in (role_key, content_key) and value is not None}
-    content = item.get(content_key)
+    content, thoughts = item.get(content_key), [rest.pop(key) for key in REASONING_KEYS if key in rest]
+    if isinstance(content, list):  # As Mistral and Anthropic keep reasoning.
+        thinking = [part for part in content if isinstance(part, dict) and part.get("type") == "thinking"]
+        content = [part for part in content if part not in thinking]
+        thoughts += [[part.get("thinking") or part.get("text") or "" for part in thinking]]
+    if thought := _text(next(filter(None, thoughts), ""), number, None):
+        rest[REASONING] = thought
+    given = [rest.pop(key) for key in ("tool_calls", "function_call") if key in rest]
+    if calls := [call for value in given if value not in ("", "null") for call in _calls(value, number)]:
+        rest["tool_calls"] = calls
     return {"role": _ROLES.get(role, role), "content": "" if content is None else _text(content, number, slots), **rest}
 
 
@@ -113,3 +181,9 @@ def _text(content: Any, number: int, slots: list[Any] | None) -> str:
         elif slots is not None:
             slots += [None] * text.count(IMAGE)
     return "".join(map(str, texts))
+
+
+def common_length(*sequences: Sequence[Any]) -> int:
+    """How many items all of them begin with."""
+    differing = (i for i, (a, *rest) in enumerate(zip(*sequences, strict=False)) if any(a != b for b in rest))
+    return next(differing, min(map(len, sequences)))

@@ -183,7 +183,7 @@ def _answer(value: Any) -> Any:
 
 def _messages(prompt: Any, origin: str, key: str, slots: list[Any] | None) -> list[Message]:
     try:
-        return to_messages(without_null_keys(prompt), slots)
+        return to_messages(without_null_keys(prompt, but="arguments"), slots)
     except ValueError as error:
         raise column_error(origin, key, str(error)) from error
 

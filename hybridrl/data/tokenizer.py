@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hybridrl.data.chat import template as chat
+from hybridrl.data.chat.turns import turns_of
 from hybridrl.data.errors import first_line
 from hybridrl.errors import HybridRLError
 
@@ -64,22 +66,7 @@ def stop_token_ids(tokenizer: Any, model_path: str, *, trust_remote_code: bool =
         getattr(config, "eos_token_id", None),
         getattr(config.get_text_config(), "eos_token_id", None),
         generation.get("eos_token_id"),
-        _end_of_turn(tokenizer),
+        [tokenizer.convert_tokens_to_ids(token) for token in turns_of(chat.chat_template(tokenizer)).stop_tokens],
     ]
     ids = {token for claim in claims for token in (claim if isinstance(claim, list | tuple) else [claim])}
     return sorted(token for token in tokenizer.get_vocab().values() if token in ids)
-
-
-def _end_of_turn(tokenizer: Any) -> int | None:
-    """The added token that the chat template puts right after the assistant's words, if it puts one there."""
-    if not tokenizer.chat_template:
-        return None
-    reply = "This is the whole reply"
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
-    try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
-    except Exception:  # A template may refuse this chat. One that is broken is reported with the first prompt.
-        return None
-    tail = text.partition(reply)[2].lstrip()
-    added = tokenizer.get_added_vocab()
-    return added.get(max((token for token in added if tail.startswith(token)), key=len, default=None))

@@ -24,6 +24,7 @@ from hybridrl.workers.placement import Placement
 
 if TYPE_CHECKING:
     from hybridrl.agent.catalog import Catalog
+    from hybridrl.agent.template import Template
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,13 @@ class Agents:
         return catalog
 
     @functools.cached_property
-    def _schemas(self) -> list[dict[str, Any]]:
+    def _template(self) -> "Template":
         from hybridrl.agent.template import Template
+
+        return Template.of_run(self._config, self._tokenizer)
+
+    @functools.cached_property
+    def _schemas(self) -> list[dict[str, Any]]:
         from hybridrl.agent.tools.toolbox import schemas_of
 
         if not (schemas := schemas_of(asyncio.run(self._catalog.toolbox.make()))):
@@ -57,10 +63,8 @@ class Agents:
                 "The agent has no tools: set tool_config_path or function_tool_path under "
                 "actor_rollout_ref.rollout.multi_turn."
             )
-        template, chat = (
-            Template(self._tokenizer, self._config.data.apply_chat_template_kwargs),
-            [{"role": "user", "content": "Hi"}],
-        )
+        template, chat = self._template, [{"role": "user", "content": "Hi"}]
+        template.replies.require_calls()
         if template.render(chat, schemas) == template.render(chat, None):
             logger.warning("The chat template does not show the tools, so the prompts must describe them.")
         return schemas
@@ -81,6 +85,7 @@ class Agents:
                 raise ConfigError(
                     f"{row.origin} has an agent, but {model.path} is an encoder-decoder: it writes one turn."
                 )
+            self._template  # noqa: B018  It checks multi_turn.format.
         tools = self._schemas if loop.uses_tools else None
         return row.tools or tools, not loop.gives_reward
 
@@ -103,9 +108,10 @@ class Agents:
             rules.use_auxiliary(self.auxiliary)
         if self.used:
             from hybridrl.agent import AGENT_LOOPS
+            from hybridrl.agent.replies.formats import TOOL_FORMATS
 
             served = {name: client.servers for name, client in self.auxiliary.items()}
-            self.setup = {"loops": AGENT_LOOPS.export(), "servers": served}
+            self.setup = {"loops": AGENT_LOOPS.export(), "formats": TOOL_FORMATS.export(), "servers": served}
 
     def join(self, requests: DataProto, episodes: DataProto, recorder: Recorder, needed: bool) -> DataProto:
         """A row for each sample of each request's episode. One that failed has none; all may, unless `needed`."""

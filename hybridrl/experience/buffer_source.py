@@ -207,6 +207,9 @@ class BufferSource:
             if report["position"]["batches"] > self._positions.get(report["name"], {}).get("batches", 0):
                 self._positions[report["name"]] = report["position"]
                 self._recorder.add(report["metrics"])
+        for rows in parts if any("temperature" in rows for rows in parts) else ():
+            if "temperature" not in rows:  # Such rows were sampled at the run's.
+                rows["temperature"] = np.full(len(rows), self._config.actor_rollout_ref.rollout.temperature or 1.0)
         return DataProto.concat(parts)
 
     def _check_staleness(self, batch: DataProto, version: int) -> None:

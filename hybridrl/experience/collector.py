@@ -86,7 +86,8 @@ class Collector:
         batch["sampling"] = [
             self._for_task(params, task, stream != VALIDATION_STREAM) for task in tasks for params in samples
         ]
-        if any(own.temperature for own in self._task_sets.values()):  # The trainer's log-probs must use it too.
+        # The trainer's log-probs must use it too. An episode's samples bring their own.
+        if not self.agents and any(own.temperature for own in self._task_sets.values()):
             batch["temperature"] = np.array([params.temperature or 1.0 for params in batch["sampling"]])
         batch["sample"] = np.tile(np.arange(len(samples)), len(tasks))
         turn = 0

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ import torch
 from hybridrl.errors import HybridRLError
 from hybridrl.transport.receiver import receive
 from hybridrl.transport.request import WeightUpdateRequest
+
+TokenWatcher = Callable[[list[int]], object]
 
 
 class RolloutError(HybridRLError):
@@ -44,6 +46,8 @@ class GenerationRequest:
     request_id: str = ""
     with_routing: bool = False  # Also return the experts that each token went to.
     images: Sequence[bytes] = ()  # Their files. They take the first image placeholders of the prompt.
+    # It gets new tokens as they are sampled, on any thread. It may miss the last ones, or with `stop` get too many.
+    on_tokens: TokenWatcher | None = None
 
 
 @dataclass

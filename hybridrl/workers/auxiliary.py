@@ -1,11 +1,13 @@
 """A frozen model that answers chats, as a judge or a simulated user."""
 
+import functools
 import json
 import zlib
 from dataclasses import replace
 from typing import Any
 
-from hybridrl.agent.endpoint import ChatRequest, Endpoint
+from hybridrl.agent.endpoint import Conversation, Endpoint, Question
+from hybridrl.agent.endpoint.conversation import Show
 from hybridrl.agent.policy import Policy, Reply
 from hybridrl.agent.template import Template
 from hybridrl.config import Config
@@ -43,12 +45,16 @@ class AuxiliaryWorker(RolloutWorker):
             return None
         self._batcher, self._endpoint = self.batcher(lockstep=0), Endpoint(self.address, max_request_mb)
         await self._endpoint.start()
-        return self._endpoint.admit(self._answer)
+        return self._endpoint.admit(self._conversation)
 
-    async def _answer(self, request: ChatRequest, repeated: bool) -> list[Reply]:
-        temperature = 1.0 if request.temperature is None else request.temperature
-        limit = self.config.data.max_response_length
-        sampling = SamplingParams(limit, temperature, -1, request.top_p or 1.0, tuple(self._stops))
-        seed = zlib.crc32(json.dumps([request.messages, request.seed]).encode())  # So that a run repeats.
-        policy = Policy(self.config, self._template, lambda call: self._batcher.generate(self, call), sampling, seed)
-        return await request.ask(policy)
+    def _conversation(self) -> Conversation:
+        sampling = SamplingParams(self.config.data.max_response_length, stop_token_ids=tuple(self._stops))
+        generate = functools.partial(self._batcher.generate, self)
+        return _OneCall(Policy(self.config, self._template, generate, sampling, seed=0))
+
+
+class _OneCall(Conversation):
+    async def ask(self, question: Question, repeated: bool, show: Show | None) -> list[Reply]:
+        # So that a run repeats.
+        self.policy.seed = zlib.crc32(json.dumps([question.messages, question.seed], default=repr).encode())
+        return await super().ask(replace(question, train=False), repeated, show)

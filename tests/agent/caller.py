@@ -45,12 +45,28 @@ def caller_tokenizer(template="chatml"):
     return tokenizer
 
 
+def teach(model, example, steps=240):
+    """`example()` gives tokens and their labels."""
+    optimizer = torch.optim.Adam(model.parameters(), 6e-3, betas=(0.9, 0.95))
+    for step in range(steps):
+        rows = [example() for _ in range(8)]
+        width = max(len(ids) for ids, _ in rows)
+        ids, labels = (
+            torch.tensor([row[i] + [fill] * (width - len(row[i])) for row in rows]) for i, fill in enumerate((0, -100))
+        )
+        optimizer.param_groups[0]["lr"] = 6e-3 * min(1, (steps - step) / 60)
+        model(ids, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():  # So that nothing but the digits is left to chance.
+        model.lm_head.weight *= 2
+
+
 def save_caller(folder):
     """It thinks and calls `double` on a digit, and then answers with a digit. It spells `ok` as two tokens, where the
     tokenizer has one, so that tokenising its text again would show."""
     tokenizers, draw = [caller_tokenizer(name) for name in TEMPLATES], random.Random(0)
     model = tiny_model(vocab_size=len(tokenizers[0]), hidden_size=64, initializer_range=0.05, tie_word_embeddings=False)
-    optimizer = torch.optim.Adam(model.parameters(), 6e-3, betas=(0.9, 0.95))
 
     def example():
         tokenizer = draw.choice(tokenizers)
@@ -60,7 +76,7 @@ def save_caller(folder):
 
         end = "<|eot|>" if "<|eot|>" in tokenizer.chat_template else "<|im_end|>"
         tools = [{"function": {"name": "d"}}] * draw.randint(0, 1)
-        chat = [{"role": "user", "content": "Say " + "ab" * draw.randint(0, 3)}]
+        chat = [{"role": "user", "content": draw.choice([*("Say " + "ab" * i for i in range(4)), "<think>ok"])}]
         prompt = ids(tokenizer.apply_chat_template(chat, tools, tokenize=False, add_generation_prompt=True))
         call = ids("<think>o", f"k</think><tool_call>{OPENING}{draw.randint(1, 9)}}}}}</tool_call>{end}")
         result = draw.choice([str(draw.randint(2, 18))] * 3 + ["Error: " + "".join(draw.choices("abc .:x", k=12))])
@@ -69,18 +85,7 @@ def save_caller(folder):
         answer = ids("o", f"k{draw.randint(0, 9)}{end}")
         return prompt + call + glue + answer, [-100] * len(prompt) + call + [-100] * len(glue) + answer
 
-    for step in range(240):
-        rows = [example() for _ in range(8)]
-        width = max(len(ids) for ids, _ in rows)
-        ids, labels = (
-            torch.tensor([row[i] + [fill] * (width - len(row[i])) for row in rows]) for i, fill in enumerate((0, -100))
-        )
-        optimizer.param_groups[0]["lr"] = 6e-3 * min(1, (240 - step) / 60)
-        model(ids, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    with torch.no_grad():  # So that nothing but the digits is left to chance.
-        model.lm_head.weight *= 2
+    teach(model, example)
     model.save_pretrained(folder / "model")
     for name, tokenizer in zip(TEMPLATES, tokenizers, strict=True):
         tokenizer.save_pretrained(folder / name)

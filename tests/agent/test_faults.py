@@ -49,7 +49,8 @@ async def served(delays=()):
     endpoint = Endpoint("127.0.0.1", 8)
     await endpoint.start()
     try:
-        yield policy, endpoint.admit(Conversation(policy))
+        conversation = Conversation(policy)
+        yield policy, endpoint.admit(lambda: conversation)
     finally:
         await endpoint.close()
 

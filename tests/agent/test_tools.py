@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridrl.agent.tool_calls import ToolCall, parse_tool_calls
 from hybridrl.agent.tools.calculator import calculator
 from hybridrl.agent.tools.functions import FunctionTool
 from hybridrl.agent.tools.sandbox import SandboxTool
@@ -14,23 +13,9 @@ from hybridrl.agent.tools.search import SearchTool
 from hybridrl.agent.tools.toolbox import schemas_of
 from tests.http_server import serving
 
-TAGS = st.sampled_from(["<tool_call>", "</tool_call>", "{", "}", '"', '{"name": "a"}', "[" * 2000, " "])
-
 
 def execute(tool, **arguments):
     return asyncio.run(tool.execute("", arguments))
-
-
-@given(st.lists(st.tuples(st.text(), st.dictionaries(st.text(), st.text() | TAGS | st.integers())), max_size=3))
-def test_well_formed_calls_are_read_whatever_their_arguments_hold(calls):
-    text = "".join(f"a<tool_call>\n{json.dumps({'name': n, 'arguments': a})}\n</tool_call>" for n, a in calls)
-    assert parse_tool_calls(text + "b") == ("a" * len(calls) + "b", [ToolCall(*call) for call in calls])
-
-
-@given(st.lists(TAGS | st.text(max_size=3), max_size=8).map("".join))
-def test_a_malformed_call_gets_a_message_and_stays_in_the_text(text):
-    content, calls = parse_tool_calls(text)
-    assert bool(calls) == ("<tool_call>" in text) and (content == text) == all(call.error for call in calls)
 
 
 def test_a_functions_schema_comes_from_its_annotations_and_docstring():

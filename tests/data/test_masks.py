@@ -29,19 +29,15 @@ def test_strategies_on_tokens():
 
 @pytest.mark.parametrize("strategy", ["sft", "rlhf"])
 @pytest.mark.parametrize(
-    ("template", "end", "earlier"),
-    [
-        ("chatml", "<|im_end|>", "<think>hm</think>"),
-        ("llama", "<|eot|>", "<think>hm</think>"),
-        ("thinking", "<|im_end|>", ""),
-    ],
+    ("template", "end"), [("chatml", "<|im_end|>"), ("llama", "<|eot|>"), ("thinking", "<|im_end|>")]
 )
-def test_on_history_the_assistants_tokens_are_found_without_generation_markers(strategy, template, end, earlier):
+def test_on_history_the_assistants_tokens_are_found_without_generation_markers(strategy, template, end):
     tokenizer = caller_tokenizer(template)
     ids, attended, mask = history_loss_mask(strategy, [HISTORY, HISTORY[:1]], tokenizer)
-    assert ids[0].tolist() == tokenizer.apply_chat_template(HISTORY, return_dict=False)
+    keeping = caller_tokenizer(template.replace("thinking", "chatml"))  # That one would drop the first thought.
+    assert ids[0].tolist() == keeping.apply_chat_template(HISTORY, return_dict=False)
     call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-    assert tokenizer.decode(ids[mask]) == f"{earlier}One{call}{end}{end}<think>so</think>Two{end}"
+    assert tokenizer.decode(ids[mask]) == f"<think>hm</think>One{call}{end}{end}<think>so</think>Two{end}"
     assert mask.shape == ids.shape and mask.dtype == torch.bool and not attended[1].all()
     assert history_loss_mask("generic", [HISTORY, HISTORY[:1]], tokenizer).loss_mask.equal(attended)
 
@@ -54,7 +50,9 @@ def test_a_template_with_markers_and_its_twin_without_give_the_same_mask():
         + "{% endif %} {% endfor %}"
     )
     templates = form.replace("@", body), form.replace("@", "{% generation %}" + body + "{% endgeneration %}")
-    plain, marked = (history_loss_mask("sft", [HISTORY], caller_tokenizer(), chat_template=t) for t in templates)
+    plain, marked = (
+        history_loss_mask("sft", [HISTORY[4:] * 2], caller_tokenizer(), chat_template=t) for t in templates
+    )
     assert plain.loss_mask.equal(marked.loss_mask) and plain.loss_mask.any()
 
 

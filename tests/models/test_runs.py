@@ -32,7 +32,7 @@ class LooksAgain(Workflow):
 ZOOMS = """
 from PIL import Image
 from hybridrl.agent import Workflow, function_tool, register_workflow
-from hybridrl.agent.tool_calls import ToolCall
+from hybridrl.agent.replies.reading import ToolCall
 
 @function_tool
 def zoom():
@@ -45,6 +45,29 @@ class Zooms(Workflow):
         reply = await self.policy.chat(task.raw_prompt, max_tokens=2)
         shown = await self.tools.answer([ToolCall("zoom", {})])
         await self.policy.chat([*task.raw_prompt, reply.message, *shown], max_tokens=2)
+"""
+SENDS_IMAGES = """
+import base64, io
+import anthropic, openai
+from PIL import Image
+from hybridrl.agent import Workflow, register_workflow
+
+@register_workflow("sends")
+class Sends(Workflow):
+    def run(self, task):
+        Image.radial_gradient("L").resize((16, 24)).save(file := io.BytesIO(), "PNG")
+        data, (url, key, model) = base64.b64encode(file.getvalue()).decode(), self.endpoint
+        address, client = f"data:image/png;base64,{data}", openai.OpenAI(base_url=url, api_key=key)
+
+        def asking(image, text="text"):
+            return [{"role": "user", "content": [image, {"type": text, "text": "What?"}]}]
+
+        messages = asking({"type": "image_url", "image_url": {"url": address}})
+        client.chat.completions.create(model=model, messages=messages, max_tokens=1)
+        messages = asking({"type": "input_image", "image_url": address}, "input_text")
+        client.responses.create(model=model, input=messages, max_output_tokens=1)
+        messages = asking({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}})
+        anthropic.Anthropic(base_url=url, api_key=key).messages.create(model=model, messages=messages, max_tokens=1)
 """
 
 

@@ -106,6 +106,16 @@ class RolloutContract:
         rollout.load_weights(distinct_weights(self.model(1)), 1)
         self.assert_serves(rollout, 1, 1)
 
+    def test_tokens_are_shown_as_they_come_and_are_those_of_a_request_that_is_not_watched(self, rollout):
+        params, pieces = SamplingParams(40), []
+        [plain] = run(rollout, [GenerationRequest(PROMPTS[1], params, 5)])
+        [watched] = run(rollout, [GenerationRequest(PROMPTS[1], params, 5, on_tokens=pieces.append)])
+        assert [token for piece in pieces for token in piece] == watched.token_ids == plain.token_ids
+        assert len(pieces) > 3 and watched.log_probs == pytest.approx(plain.log_probs, abs=5e-4)
+        long = GenerationRequest(PROMPTS[1], SamplingParams(LONG), 5, "long", on_tokens=pieces.append)
+        [aborted] = in_mid_flight(rollout, [long], rollout.abort)
+        assert aborted.finish_reason == "abort" and len(aborted.token_ids) < LONG
+
     def test_it_matches_transformers_after_sleep_and_wake(self, rollout):
         rollout.sleep()
         rollout.wake()

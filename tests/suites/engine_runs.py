@@ -14,6 +14,8 @@ from hybridrl.config.sections.rollout import RolloutConfig
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import RayResourcePool, Worker, WorkerGroup, register
 from hybridrl.trainer import PPOTrainer
+from tests.agent.caller import Agents
+from tests.agent.taught import FUNCTIONS, assert_whole_episodes, save_taught
 from tests.models.kinds import Plain
 from tests.models.test_runs import data_for
 from tests.rollout.contract import make_rollout
@@ -81,6 +83,12 @@ class EngineRuns:
         assert len(run.series("training/rollout_log_prob_gap")) == 2
 
     @pytest.mark.slow
+    def test_a_model_completes_tool_episodes_in_its_own_format(self, tmp_path):
+        agents = Agents(tmp_path, save_taught(tmp_path, {"functions": FUNCTIONS}, **self.shape))
+        engine = f"rollout.name={self.backend}", "rollout.timeout=300", *self.settings
+        metrics = agents.train(*agents.with_functions(), *engine, template="functions", rows=[{"prompt": "@"}] * 2)
+        assert_whole_episodes(agents, metrics)
+
     def test_agents_play_on_while_the_weights_change(self, go, tmp_path):
         (tmp_path / "loop.py").write_text(TWO_TURNS)
         agent = f"rollout.agent.path={tmp_path}/loop.py", "rollout.agent.default_agent_loop=twice"

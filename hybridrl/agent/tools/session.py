@@ -11,8 +11,8 @@ from typing import Any
 from hybridrl.agent import threads
 from hybridrl.agent.episode import ToolUse
 from hybridrl.agent.policy import Policy
+from hybridrl.agent.replies.reading import ToolCall
 from hybridrl.agent.template import IMAGES
-from hybridrl.agent.tool_calls import ToolCall
 from hybridrl.agent.tools.base import BaseTool, ToolResponse
 from hybridrl.config import Config, ConfigError
 from hybridrl.data import Task
@@ -45,8 +45,10 @@ class ToolSession:
                     "the score, set actor_rollout_ref.rollout.multi_turn.tool_reward_weight."
                 )
         return [
-            {"role": "tool", "content": self._cut(text)} | ({IMAGES: images} if images else {})
-            for text, _, images in outcomes
+            {"role": "tool", "content": self._cut(text)}
+            | ({"name": call.name} if call.name else {})
+            | ({IMAGES: images} if images else {})
+            for call, (text, _, images) in zip(calls, outcomes, strict=True)
         ]
 
     async def _run(self, call: ToolCall) -> tuple[str, float, tuple[bytes, ...]]:

@@ -11,7 +11,7 @@ class MultiTurnConfig(Section):
     enable: bool = option(False, "Make `tool_agent` the loop of rows that name none.")
     tool_config_path: str | None = option(None, "A YAML file that lists tool classes and MCP servers.")
     function_tool_path: str | None = option(None, "A Python file of typed functions to offer as tools.")
-    format: str = option("hermes", "How the model writes a tool call.", choices=("hermes",))
+    format: str | None = option(None, "How the model writes a tool call; unset, as its chat template does.")
     max_assistant_turns: int | None = option(None, "Most replies of the policy in one episode.", at_least=1)
     max_user_turns: int | None = option(None, "Most rounds of tool results in one episode.", at_least=1)
     max_parallel_calls: int = option(1, "Tool calls of one reply that are run; the others get an error.", at_least=1)
@@ -46,7 +46,7 @@ class AgentConfig(Section):
         "rollout on CPU and otherwise 0.",
         at_least=0,
     )
-    endpoint_host: str = option("127.0.0.1", "The address that the policy's OpenAI-style endpoint listens on.")
+    endpoint_host: str = option("127.0.0.1", "The address that the policy's endpoint listens on.")
     max_request_mb: float = option(8.0, "The largest request that an endpoint takes, in MiB.", above=0)
     auxiliary_models: dict[str, Any] = option({}, "Frozen models by name, each with the keys in docs/agents.md.")
 

@@ -24,11 +24,12 @@ def without_nulls(record: dict[str, Any], origin: str) -> dict[str, Any]:
     return {name: _clean(value, origin, name, 1) for name, value in record.items() if not _is_null(value)}
 
 
-def without_null_keys(value: Any) -> Any:
-    """For where a null only fills the place of a key that other rows have."""
+def without_null_keys(value: Any, but: str | None = None) -> Any:
+    """For where a null only fills the place of a key that other rows have. What lies under the key `but` stays."""
     if isinstance(value, dict):
-        return {key: without_null_keys(item) for key, item in value.items() if item is not None}
-    return list(map(without_null_keys, value)) if isinstance(value, list) else value
+        kept = ((key, item) for key, item in value.items() if item is not None)
+        return {key: item if key == but else without_null_keys(item, but) for key, item in kept}
+    return [without_null_keys(item, but) for item in value] if isinstance(value, list) else value
 
 
 def nested(columns: dict[str, Any], origin: str, but: Container[str] = ()) -> dict[str, Any]:

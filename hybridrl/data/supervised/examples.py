@@ -9,7 +9,7 @@ from hybridrl.config.sections.examples import DPODataConfig, ExamplesConfig, SFT
 from hybridrl.data.errors import DataError, column_error
 from hybridrl.data.images import RowImage, is_about_images, read_images
 from hybridrl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, find_column
-from hybridrl.data.messages import Message, from_pairs, to_message, to_messages
+from hybridrl.data.messages import Message, common_length, from_pairs, to_chat, to_messages
 from hybridrl.data.readers.cells import missing, nested, simple, structure, without_null_keys, without_nulls
 
 # The columns that need no key, in the order in which they are tried.
@@ -43,7 +43,9 @@ class _Row:
         self.values = {str(name): value for name, value in nested(without_nulls(raw, origin), origin).items()}
         self._names = dict.fromkeys(map(str, raw))
         tools = self.first(config.tools_key)  # In a schema a null is a value.
-        self.values |= {name: without_null_keys(value) for name, value in self.values.items() if name != tools}
+        self.values |= {
+            name: without_null_keys(value, but="arguments") for name, value in self.values.items() if name != tools
+        }
         self.slots: list[Any] | None = [] if takes_images else None
 
     def find(self, setting: str, names: Sequence[str] = ()) -> str | None:
@@ -86,7 +88,7 @@ class _Row:
         value = str(value) if type(value) in (int, float) else simple(value)
         try:
             if isinstance(value, list):  # A reply may be empty, as a prompt may not.
-                return [to_message(item, number, slots) for number, item in enumerate(from_pairs(value) or value, 1)]
+                return to_chat(from_pairs(value) or value, slots)
             if isinstance(value, str) and not value.strip():
                 return value
             messages = to_messages(value, slots)
@@ -247,9 +249,3 @@ def _pair(row: _Row, prompt: Content, replies: list[Content], columns: list[str]
 
 def _as_chat(content: Content, role: str) -> list[Message]:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
-def common_length(*sequences: Sequence[Any]) -> int:
-    """How many items all of them begin with."""
-    differing = (i for i, (a, *rest) in enumerate(zip(*sequences, strict=False)) if any(a != b for b in rest))
-    return next(differing, min(map(len, sequences)))

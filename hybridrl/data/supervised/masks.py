@@ -1,16 +1,20 @@
 """Which tokens a loss reads, under the strategies `sft`, `rlhf` and `generic`."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hybridrl.data.errors import DataError
-from hybridrl.data.messages import Message
+from hybridrl.data.chat.template import chat_template
+from hybridrl.data.chat.thoughts import split_thought
+from hybridrl.data.messages import Message, to_chat
+from hybridrl.data.supervised.spans import rendered
 
 STRATEGIES = ("sft", "rlhf", "generic")
-REPLY_MARK = "Zq9MarkOfTheReply"
 
 
 class MaskedTokens(NamedTuple):
@@ -61,7 +65,7 @@ def history_loss_mask(
 ) -> MaskedTokens:
     """Under `sft` and `rlhf`, what the assistant wrote, with the token that ends each of its turns."""
     strategy = _checked(strategy)
-    rows = [assistant_tokens(list(history), tokenizer, **template_kwargs) for history in histories]
+    rows = [assistant_tokens(to_chat(history), tokenizer, template_kwargs) for history in histories]
     shape = len(rows), max((len(ids) for ids, _ in rows), default=0)
     padded, attended = torch.full(shape, tokenizer.pad_token_id or 0), torch.zeros(shape, dtype=torch.bool)
     assistant = attended.clone()
@@ -74,48 +78,26 @@ def history_loss_mask(
     return MaskedTokens(padded, attended, attended if strategy == "generic" else assistant)
 
 
-def assistant_tokens(history: list[Message], tokenizer: Any, **template_kwargs: Any) -> tuple[list[int], list[bool]]:
-    """The template's own tokens, and which are the assistant's."""
-    template = tokenizer.get_chat_template(template_kwargs.get("chat_template"), template_kwargs.get("tools"))
-    if "endgeneration" in template:
-        found = tokenizer.apply_chat_template(
-            history, return_dict=True, return_assistant_tokens_mask=True, **template_kwargs
-        )
-        return found["input_ids"], [bool(flag) for flag in found["assistant_masks"]]
+def assistant_tokens(
+    history: list[Message], tokenizer: Any, kwargs: Mapping[str, Any], first: int = 0, images: bool = False
+) -> tuple[list[int], list[bool]]:
+    """The chat's tokens, and which the assistant wrote from message `first` on. `kwargs` are the template's."""
+    template = chat_template(tokenizer, kwargs)
+    more = {name: kwargs[name] for name in ("tools", "documents") if kwargs.get(name)}
+    chat = rendered(template, history, first, images, **more)
+    encoded = tokenizer(chat.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids, (starts, ends) = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2).T
 
-    def render(messages: list[Message], **more: Any) -> str:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs | more))
+    def within(spans: Iterable[tuple[int, int]]) -> np.ndarray:
+        return functools.reduce(operator.or_, ((starts < b) & (ends > a) for a, b in spans), np.zeros(len(ids), bool))
 
-    text = render(history)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids, offsets, mask = encoded["input_ids"], encoded["offset_mapping"], [False] * len(encoded["input_ids"])
-    added = {token for token in tokenizer.get_added_vocab().values()}
-    for turn in (turn for turn, message in enumerate(history) if message["role"] == "assistant"):
-        # A template may render a turn differently once others follow, so a prefix of the history says nothing of where
-        # it lies. With a mark in the turn's place, what comes before and after is as in the whole text.
-        before, found, after = render(
-            [*history[:turn], {"role": "assistant", "content": REPLY_MARK}, *history[turn + 1 :]]
-        ).partition(REPLY_MARK)
-        start, end = _common(before, text), len(text) - _common(after[::-1], text[::-1])
-        if not found or start > end:
-            raise DataError(f"The chat template does not show message {turn + 1}, which is the assistant's.")
-        if (prompt := render(history[:turn], add_generation_prompt=True) if turn else "") and (
-            before.startswith(prompt) and prompt != render(history[:turn])
-        ):
-            start = min(start, len(prompt))  # What the template adds after this, such as empty thinking, is generated.
-        inside = [i for i, (first, last) in enumerate(offsets) if first < end and last > start]
-        closing = next(
-            (i for i, (first, last) in enumerate(offsets) if first >= end and text[first:last].strip()), None
-        )
-        if closing is not None and ids[closing] in added:
-            inside += range(inside[-1] + 1 if inside else closing, closing + 1)
-        for i in inside:
-            mask[i] = True
-    return ids, mask
-
-
-def _common(a: str, b: str) -> int:
-    """The length of the common prefix."""
-    return (
-        len(a) if b.startswith(a) else next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
-    )
+    mask = within(chat.trained)
+    if chat.as_rendered and chat.trained and "endgeneration" in template.source:
+        options = {**kwargs, "return_dict": True, "return_assistant_tokens_mask": True}
+        marked = np.array(tokenizer.apply_chat_template(template.shown(history, images), **options)["assistant_masks"])
+        # The template's own marks count, but not beyond the turns, and not if they miss the end of one, or a thought.
+        marked = marked.astype(bool) & within(chat.reach)
+        thinks = any(split_thought(message)[0] for message in history[first:] if message["role"] == "assistant")
+        if marked[mask if thinks else within((end - 1, end) for _, end in chat.trained)].all():
+            mask = marked
+    return ids, mask.tolist()

@@ -26,6 +26,7 @@ _ROW = np.dtype(
         ("last", np.int64),
         ("has_stop_strings", bool),
         ("with_routing", bool),
+        ("watched", bool),
         ("ended", bool),
     ]
 )
@@ -50,7 +51,7 @@ class Running:
             request, p = job.request, job.request.params
             kind = Distribution(p.temperature, p.top_k, p.top_p), tuple(p.stop_token_ids)
             number, sampled = self._kinds.setdefault(kind, len(self._kinds)), len(job.result.token_ids)
-            flags = bool(p.stop), request.with_routing, False
+            flags = bool(p.stop), request.with_routing, request.on_tokens is not None, False
             room = min(sampled + PAGE, p.max_new_tokens)
             rows.append((job, request.seed, number, slot, 0, sampled, room, p.max_new_tokens, 0, *flags))
         self.rows = np.append(self.rows, np.array(rows, _ROW))
@@ -115,6 +116,8 @@ class Running:
         rows["sampled"] += counts
         rows["last"] = new[:, -1]
         rows["ended"] = stops.any(1) | (rows["sampled"] == rows["limit"])
+        for i in np.flatnonzero(rows["watched"]):
+            rows["job"][i].request.on_tokens(new[i, : counts[i]].tolist())
         for i in np.flatnonzero(rows["ended"]):
             rows["job"][i].result.finish_reason = "stop" if stops[i].any() else "length"
 

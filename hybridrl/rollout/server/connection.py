@@ -7,6 +7,7 @@ import os
 import resource
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ import aiohttp
 from hybridrl.rollout.base import RolloutError, RolloutLost
 from hybridrl.rollout.server.process import ServerProcess
 
+_LONGEST_EVENT = 2**26  # In bytes. One may repeat the prompt, or all log-probs so far.
 _WATCH_SECONDS = 0.25
 
 
@@ -48,15 +50,16 @@ class Connection:
     async def get(self, path: str) -> Any:
         return await self._call("GET", path, None)
 
-    async def post(self, path: str, body: Any = None) -> Any:
-        return await self._call("POST", path, body)
+    async def post(self, path: str, body: Any = None, on_event: Callable[[Any], None] | None = None) -> Any:
+        """With `on_event`, the answer is a stream of server-sent events, and that gets each."""
+        return await self._call("POST", path, body, on_event)
 
-    async def _call(self, method: str, path: str, body: Any) -> Any:
+    async def _call(self, method: str, path: str, body: Any, on_event: Callable[[Any], None] | None = None) -> Any:
         if self.lost:
             raise RolloutLost(self.lost)
         if not self._calls:
             self._heard = time.monotonic()
-        self._calls.add(call := asyncio.ensure_future(self._exchange(method, path, body)))
+        self._calls.add(call := asyncio.ensure_future(self._exchange(method, path, body, on_event)))
         try:
             return await call
         except asyncio.CancelledError:
@@ -66,8 +69,14 @@ class Connection:
         finally:
             self._calls.discard(call)
 
-    async def _exchange(self, method: str, path: str, body: Any) -> Any:
-        async with self._session.request(method, self.url + path, json=body) as response:
+    async def _exchange(self, method: str, path: str, body: Any, on_event: Callable[[Any], None] | None) -> Any:
+        async with self._session.request(method, self.url + path, json=body, read_bufsize=_LONGEST_EVENT) as response:
+            while on_event and response.ok and (line := await response.content.readline()):
+                self._heard = time.monotonic()
+                if line.startswith(b"data: {"):
+                    if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                        raise HttpError(f"{self.label} answered {path} with {str(event['error'])[:2000]}", 500)
+                    on_event(event)
             text = await response.text(errors="replace")
         self._heard = time.monotonic()
         if response.status >= 400:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hybridrl.errors import ConfigError, HybridRLError
-from hybridrl.rollout.base import GenerationRequest, GenerationResult
+from hybridrl.rollout.base import GenerationRequest, GenerationResult, TokenWatcher
 from hybridrl.rollout.server.adapter import EngineAdapter, Http, ServerSpec
 from hybridrl.rollout.server.connection import HttpError
 from hybridrl.rollout.sglang import options, serve
@@ -168,7 +168,8 @@ class SGLangAdapter(EngineAdapter):
             "return_routed_experts": request.with_routing,
             "lora_path": adapter,
         }
-        answer = await self.http.post("/generate", body)
+        watch = None if request.with_routing else request.on_tokens
+        answer = await (self._streamed(body, watch) if watch else self.http.post("/generate", body))
         tokens, info = answer["output_ids"], answer["meta_info"]
         if images and tokens:
             self._check_expansion(info["prompt_tokens"] == len(request.prompt_ids) + len(result.token_ids))
@@ -184,6 +185,22 @@ class SGLangAdapter(EngineAdapter):
             result.finish_reason = kind
         elif len(result.token_ids) == request.params.max_new_tokens:
             result.finish_reason = "length"
+
+    async def _streamed(self, body: dict[str, Any], watch: TokenWatcher) -> dict[str, Any]:
+        """The answer, put together from its pieces. A user's server may repeat in each all that went before."""
+        tokens: list[int] = []
+        log_probs: list[Any] = []
+        info: dict[str, Any] = {}
+
+        def take(event: dict[str, Any]) -> None:
+            info.update(event["meta_info"])
+            if (new := min(len(event["output_ids"]), info.get("completion_tokens", 0) - len(tokens))) > 0:
+                tokens.extend(event["output_ids"][-new:])
+                log_probs.extend(info["output_token_logprobs"][-new:])
+                watch(tokens[-new:])
+
+        await self.http.post("/generate", body | {"stream": True}, take)
+        return {"output_ids": tokens, "meta_info": info | {"output_token_logprobs": log_probs}}
 
     def _routing(self, encoded: str) -> np.ndarray:
         """SGLang gives every layer a place, the dense ones too."""

@@ -115,6 +115,7 @@ def server_options(spec: ServerSpec, port: int) -> dict[str, Any]:
         "enable_p2p_check": not on_cpu,
         "sampling_defaults": "openai",
         "grammar_backend": "none",
+        "incremental_streaming_output": True,
         "skip_server_warmup": True,
         "sleep_on_idle": True,
         "watchdog_timeout": config.timeout,

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from hybridrl.errors import ConfigError, HybridRLError
-from hybridrl.rollout.base import GenerationRequest, GenerationResult, SamplingParams
+from hybridrl.rollout.base import GenerationRequest, GenerationResult, SamplingParams, TokenWatcher
 from hybridrl.rollout.server.adapter import EngineAdapter, Http, ServerSpec
 from hybridrl.rollout.vllm import launch
 
+_GENERATE = "/inference/v1/generate"
 _NOT_FINITE = -9999.0  # What vLLM sends for a log-prob that JSON cannot hold.
 _MOST_BIASES = 1024  # In one request.
 _EXTENSION_HINT = f"Start it with --worker-extension-cls {launch.EXTENSION}."
@@ -131,7 +132,8 @@ class VLLMAdapter(EngineAdapter):
             body["request_id"] = request.request_id
         if images:
             body |= {"content_parts": [{"type": "image_url", "url": url} for url in images], "return_token_ids": True}
-        answer = await self.http.post("/inference/v1/generate", body)
+        watch = None if request.with_routing else request.on_tokens
+        answer = await (self._streamed(body, watch) if watch else self.http.post(_GENERATE, body))
         choice = answer["choices"][0]
         if images and choice["token_ids"]:
             self._check_expansion(answer.get("prompt_token_ids") == list(request.prompt_ids))
@@ -145,6 +147,23 @@ class VLLMAdapter(EngineAdapter):
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
             result.routed_experts = experts[:, self._expert_layers].astype(np.int16)  # It lists dense layers too.
         return result
+
+    async def _streamed(self, body: dict[str, Any], watch: TokenWatcher) -> dict[str, Any]:
+        """The answer, put together from its pieces."""
+        whole: dict[str, Any] = {"token_ids": [], "logprobs": {"content": []}, "finish_reason": None}
+        answer: dict[str, Any] = {"choices": [whole]}
+
+        def take(event: dict[str, Any]) -> None:
+            answer.setdefault("prompt_token_ids", event.get("prompt_token_ids"))
+            for piece in event["choices"]:
+                whole["finish_reason"] = piece.get("finish_reason")
+                if tokens := piece.get("token_ids"):
+                    whole["token_ids"] += tokens
+                    whole["logprobs"]["content"] += piece["logprobs"]["content"]
+                    watch(tokens)
+
+        await self.http.post(_GENERATE, body | {"stream": True}, take)
+        return answer
 
     async def abort(self, request_ids: Collection[str]) -> None:
         ids = [f"generate-tokens-{request_id}" for request_id in request_ids]
