@@ -202,6 +202,18 @@ def test_on_text_a_tower_needs_no_processor_and_is_exported_as_it_came(tmp_path,
     assert len(run.series("perf/mfu/actor")) == 2
 
 
+def test_an_image_reaches_the_model_alike_through_each_api(plain, tmp_path):
+    model = plain("qwen3_vl")
+    (tmp_path / "agents.py").write_text(SENDS_IMAGES)
+    agent = f"rollout.agent.path={tmp_path}/agents.py", "rollout.agent.default_agent_loop=sends"
+    sizes = *data_for(model, tmp_path), "rollout.n=2", "trainer.total_training_steps=1"
+    run = train(tmp_path, model.path, *agent, *sizes, trainer=Recording)
+    batch = Recording.seen
+    assert batch["part"].tolist() == [0, 1, 2] * 8 and run.series("training/rollout_log_prob_gap")[0] < 1e-3
+    [images], [prompt] = set(batch["images"]), set(map(tuple, batch["prompts"].tolist()))
+    assert list(prompt[-batch["prompt_length"][0] :]) == model.inputs("<image>What?", images)["input_ids"][0].tolist()
+
+
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "idefics3"])
 def test_a_tool_shows_the_model_an_image(plain, tmp_path, kind):
     model = plain(kind)
