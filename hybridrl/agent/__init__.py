@@ -1,6 +1,6 @@
 """Agents: loops that run episodes with the policy, and the tools that they call."""
 
-from hybridrl.agent import gym as _gym  # noqa: F401  It registers its loop.
+from hybridrl.agent import environments as _environments  # noqa: F401  It registers their loops.
 from hybridrl.agent.episode import Episode, EpisodeOver, Sample
 from hybridrl.agent.loops import AGENT_LOOPS, AgentLoop, Workflow, register_agent_loop, register_workflow
 from hybridrl.agent.policy import Policy, Reply

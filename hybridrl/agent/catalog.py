@@ -28,17 +28,16 @@ def _registered_by(path: Path, modified: int) -> dict[str, type[AgentLoop]]:
     return loops
 
 
-class Catalog:
+class Loops:
     def __init__(self, config: Config) -> None:
         rollout = config.actor_rollout_ref.rollout
         self._agent, self._column = rollout.agent, config.data.agent_key
         path = Path(rollout.agent.path or "").resolve()
         self._own = _registered_by(path, path.stat().st_mtime_ns if path.exists() else 0) if rollout.agent.path else {}
         self.default = rollout.agent.default_agent_loop or (TOOL_AGENT if rollout.multi_turn.enable else SINGLE_TURN)
-        self._checked: set[str] = set()
+        self._checked: dict[str, type[AgentLoop]] = {}
         for name in (self.default, *rollout.agent.loop_args):
             self.loop(name)
-        self.toolbox = Toolbox(rollout.multi_turn)
 
     def name_for(self, columns: Mapping[str, Any]) -> str:
         return str(columns.get(self._column) or self.default).strip().lower()
@@ -53,15 +52,34 @@ class Catalog:
             )
         loop = self._own.get(name) or AGENT_LOOPS.get(name)
         if name not in self._checked:
+            signature = inspect.signature(loop)
             try:
-                inspect.signature(loop).bind(None, **self.arguments(name))
+                signature.bind_partial(None, **self.arguments(name))  # A misspelled name explains a missing one.
+                signature.bind(None, **self.arguments(name))
             except TypeError as error:
-                raise ConfigError(f"{_KEY}.loop_args.{name}: {error}.") from None
-            self._checked.add(name)
+                takes = ", ".join(list(signature.parameters)[1:]) or "none"
+                raise ConfigError(f"{_KEY}.loop_args.{name}: {error}. It takes: {takes}.") from None
+            self._checked[name] = loop
         return loop
 
     def arguments(self, name: str) -> dict[str, Any]:
         return next((args for key, args in self._agent.loop_args.items() if key.lower() == name), {})
 
+    def check(self) -> None:
+        """Let each loop that the config names look at its arguments."""
+        for name, loop in self._checked.items():
+            loop.check(**self.arguments(name))
+
+    def close(self) -> None:
+        for loop in list(self._checked.values()):
+            loop.shut_down()
+
+
+class Catalog(Loops):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.toolbox = Toolbox(config.actor_rollout_ref.rollout.multi_turn)
+
     def close(self) -> None:
         self.toolbox.close()
+        super().close()

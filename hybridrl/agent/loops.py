@@ -1,7 +1,7 @@
 """Agent loops, which Trinity-RFT calls workflows: the base class, the registry, and the two simplest."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -45,6 +45,22 @@ class AgentLoop:
         A subclass may define it as a plain function, which then runs on a thread of its own.
         """
         raise NotImplementedError
+
+    @classmethod
+    def tasks(cls, split: str, seed: int, /, *args: Any, **loop_args: Any) -> Iterable[dict[str, Any]] | None:
+        """Rows as a data file would hold them, for `train` or `val`, if the loop makes its own. They may be endless.
+
+        The same seed must give the same rows. Equal rows, or rows with the same `task_id`, are one task.
+        """
+        return None
+
+    @classmethod
+    def check(cls, /, *args: Any, **loop_args: Any) -> None:
+        """Raise `ConfigError` for arguments that cannot work. The driver calls it at start-up."""
+
+    @classmethod
+    def shut_down(cls) -> None:
+        """End whatever this process's episodes share, such as a server."""
 
     @property
     def endpoint(self) -> Access:

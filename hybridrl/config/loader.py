@@ -20,6 +20,7 @@ from hybridrl.config.files import as_spelled, read_config, read_yaml, spellings
 from hybridrl.config.followers import followers, settings_of
 from hybridrl.config.plan import tell_models_their_length
 from hybridrl.config.schema import Config
+from hybridrl.config.sections.data import LOOP_SOURCE
 from hybridrl.config.sharing import shareable
 from hybridrl.config.verl.conversions import adaptations
 from hybridrl.config.verl.keys import ENTRY_RULES, KEY_RULES, VALUES
@@ -56,7 +57,7 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     Later layers win: the schema's defaults, the quick-start preset, `files`, a file named by `--config-path` and
     `--config-name`, and the overrides, which have Hydra's syntax. The preset of `algorithm.algorithm_type` lies under
     the files if they name it, and else under the overrides. A file's `quick_start` section holds keys that apply only
-    while `data.train_files` is not set.
+    while the quick start runs: when neither `data.train_files` nor a loop to make the tasks is set.
     """
     notices = apply_environment()
     named_files, settings = _parse(schema, overrides)
@@ -66,7 +67,9 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     chosen = [_layer(schema, [s for s in file if not s[0].startswith(_SMALL)], defaults) for file in from_files]
     chosen.append(_layer(schema, settings))
     layers = [defaults]
-    if "data.train_files" not in _merge(chosen):
+    if schema.quick_start and (own_tasks := _own_tasks(_merge(chosen))):
+        layers.append(own_tasks)
+    elif "data.train_files" not in _merge(chosen):
         if schema.quick_start is None:
             raise ConfigError("Set data.train_files to your data files.")
         run_name = ("trainer.experiment_name", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
@@ -101,6 +104,14 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
         followers(_merge([*translated, adapted]), schema),
     )
     return config
+
+
+def _own_tasks(chosen: Layer) -> Layer:
+    """Without data, a loop that was named gives the tasks, unless it only answers prompts."""
+    loop = str(chosen.get("actor_rollout_ref.rollout.agent.default_agent_loop") or "").lower()
+    if "data.train_files" in chosen or loop in ("", "single_turn_agent", "tool_agent"):
+        return {}
+    return {f"data.{split}_files": [LOOP_SOURCE + loop] for split in ("train", "val")}
 
 
 def _file_settings(schema: type[Config], file: Path, engine: str | None, defaults: Layer) -> list[Setting]:

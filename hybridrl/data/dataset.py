@@ -19,7 +19,7 @@ from hybridrl.data.errors import DataError, column_error, file_of
 from hybridrl.data.images import ImageStore
 from hybridrl.data.messages import Message
 from hybridrl.data.processor import Processor
-from hybridrl.data.readers.table import RowTable, load_table
+from hybridrl.data.readers.table import MadeRows, RowTable, load_table
 from hybridrl.data.rows import Row, Truths, parse_row
 from hybridrl.data.spool import Spool
 
@@ -72,6 +72,7 @@ class PromptDataset:
         key: str | None = None,
         lazy: bool | None = False,
         report: Callable[[Removal], None] = lambda removal: None,
+        made: MadeRows | None = None,
     ) -> None:
         """`plan` gives the tools that a row's prompt shows, and whether its source needs a reward function.
 
@@ -92,6 +93,7 @@ class PromptDataset:
         self._source_of: dict[int, str] = {}  # By the table's labels.
 
         limit = config.train_max_samples if training else config.val_max_samples
+        self._made = made
         self._table = self._load(files, key, split, -1 if config.shuffle else limit)
         self._labels = np.array(self._table.labels)
         # Validation has the same rows under every seed, so that runs can be compared.
@@ -101,6 +103,7 @@ class PromptDataset:
         if self._curator.selects:
             kept = self._curator.select(self._indices.tolist(), self._parsed, self._validation_rows())
             self._indices = np.array(kept, dtype=np.int64)
+        self._made = None
         self._places = np.zeros((len(self), 2), dtype=np.int64)
         self.lazy = len(self) > LAZY_ABOVE if lazy is None else lazy
         if self.lazy:
@@ -136,7 +139,8 @@ class PromptDataset:
         return ", ".join(f"{count} {reason}" for reason, count in self.removed.items())
 
     def _load(self, files: list[str], key: str, split: str, limit: int = -1) -> RowTable:
-        return load_table(files, key, split, self._config, limit, tokenizer=self._tokenizer, processor=self._processor)
+        offered = {"tokenizer": self._tokenizer, "processor": self._processor}
+        return load_table(files, key, split, self._config, limit, self._made, **offered)
 
     def _remove(self, removal: Removal) -> None:
         self.removed[removal.reason] += 1

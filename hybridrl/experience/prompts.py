@@ -4,9 +4,10 @@ from collections.abc import Container
 from typing import Any
 
 from hybridrl.config import Config
+from hybridrl.config.sections.data import LOOP_SOURCE
 from hybridrl.data import PromptDataset
 from hybridrl.data.identity import data_identity
-from hybridrl.data.readers.table import checksum
+from hybridrl.data.readers.table import MadeRows, checksum
 from hybridrl.data.sampling.curriculum import make_sampler
 from hybridrl.errors import ConfigError, did_you_mean
 from hybridrl.runtime import redaction
@@ -18,7 +19,7 @@ class Prompts:
         """`options` are those of `PromptDataset`."""
         data, seed = config.data, config.trainer.seed
         self._data, self.source = data, redaction.hide(", ".join(data.train_files))
-        options["processor"] = processor_of(config)
+        options |= {"processor": processor_of(config), "made": _made_by_loops(config)}
         self.train = PromptDataset(
             data.train_files, tokenizer, data, split="train", seed=seed, lazy=data.lazy, **options
         )
@@ -57,6 +58,19 @@ class Prompts:
     def __str__(self) -> str:
         sets = [("training", self.train), *((name or "validation", rows) for name, rows in self.val_sets.items())]
         return ", ".join(describe(dataset, kind) for kind, dataset in sets)
+
+
+def _made_by_loops(config: Config) -> MadeRows:
+    """The loops' arguments are checked here too. A run without loops never imports the agent package."""
+    data, agent = config.data, config.actor_rollout_ref.rollout.agent
+    wanted = [(entry, "train") for entry in data.train_files]
+    wanted += [(entry, "val") for files in data.validation.values() for entry in files]
+    wanted = [(entry, split) for entry, split in wanted if entry.startswith(LOOP_SOURCE)]
+    if not (wanted or agent.default_agent_loop or agent.loop_args):
+        return {}
+    from hybridrl.agent.own_tasks import make_tasks
+
+    return make_tasks(config, wanted)
 
 
 def describe(dataset: PromptDataset, kind: str) -> str:

@@ -8,6 +8,7 @@ from hybridrl.errors import ConfigError
 from hybridrl.runtime.options import Section, option, section
 
 LAZY_ABOVE = 50_000
+LOOP_SOURCE = "loop:"  # Before the name of an agent loop that makes its own tasks.
 
 
 @dataclass
@@ -56,7 +57,9 @@ class CurriculumConfig(Section):
 @dataclass
 class DataConfig(Section):
     train_files: list[str] = option(
-        [], "Training prompts: files, folders, patterns, `sql:TABLE@URL` or `hf:NAME`. Unset, the quick start runs."
+        [],
+        "Training prompts: files, folders, patterns, `sql:TABLE@URL`, `hf:NAME` or `loop:NAME`. Unset, the default "
+        "agent loop's own tasks, or else the quick start.",
     )
     val_files: list[str] = option([], "Validation prompts, from the same kinds of source. Unset, nothing is validated.")
     val_sets: dict[str, Any] = option({}, "More validation prompts: a file or a list for each name in the metrics.")

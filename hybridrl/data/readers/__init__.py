@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hybridrl.config.sections.data import LOOP_SOURCE
 from hybridrl.data import quickstart
 from hybridrl.data.errors import DataError, first_line, locate
 from hybridrl.data.readers.formats import READERS, Pieces, format_of, read_file, rows_of
@@ -32,7 +33,7 @@ Rows = Iterator[tuple[int, Any]]
 
 
 def is_file(source: str) -> bool:
-    return not source.startswith((_BUILTIN, "sql:", "hf:"))
+    return not source.startswith((_BUILTIN, LOOP_SOURCE, "sql:", "hf:"))
 
 
 def is_batch(piece: Any) -> bool:
@@ -44,6 +45,8 @@ def expand(entry: str, split: str | None = None) -> list[str]:
     if entry.startswith(_BUILTIN) and entry.removeprefix(_BUILTIN) not in BUILTIN_DATASETS:
         choices = [_BUILTIN + name for name in BUILTIN_DATASETS.list_available()]
         raise ValueError(f"is not a built-in data set. Choices: {', '.join(choices) or 'none'}.")
+    if entry.startswith(LOOP_SOURCE):
+        raise ValueError("names an agent loop's own tasks, which only an RL run can read.")
     if entry.startswith("sql:") and not SQL.fullmatch(entry):
         raise ValueError("must have the form sql:TABLE@URL.")
     if entry.startswith("hf:") and not HUB.fullmatch(entry):

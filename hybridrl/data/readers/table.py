@@ -6,7 +6,7 @@ import pickle
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _ROWS_IN_A_BLOCK = 32  # Of Python objects, all of which are built to read one.
 _BYTES_IN_A_BLOCK = 2**20
+
+MadeRows = Mapping[tuple[str, str], Sequence[Any]]
+"""The rows of sources that are not read, by their entry and split."""
 
 
 class _Block(NamedTuple):
@@ -125,21 +128,34 @@ class RowTable:
 
 
 def load_table(
-    files: list[str], key: str, split: str, config: "DataConfig", limit: int = -1, **offered: Any
+    files: list[str],
+    key: str,
+    split: str,
+    config: "DataConfig",
+    limit: int = -1,
+    made: MadeRows | None = None,
+    **offered: Any,
 ) -> RowTable:
     """`offered` is for a user's dataset class: the tokenizer and the processor."""
+    made = made or {}
+
+    def read(entry: str) -> Iterator[tuple[str, int, Any]]:
+        if (entry, split) in made:
+            return ((entry, number, row) for number, row in enumerate(made[entry, split], 1))
+        return read_pieces(entry, split, config.encoding)
+
     if config.custom_cls.path:
         pieces = read_custom(files, config, split, **offered)
     else:
-        check_files(files, key, split)
-        pieces = (piece for entry in files for piece in read_pieces(entry, split, config.encoding))
+        check_files((entry for entry in files if (entry, split) not in made), key, split)
+        pieces = (piece for entry in files for piece in read(entry))
     return RowTable(pieces, (config.reward_fn_key, config.agent_key), limit)
 
 
 def checksum(files: list[str], split: str) -> int:
     """Of the bytes of those sources that are files."""
     total = 0
-    for source in filter(is_file, (source for entry in files for source in expand(entry, split))):
+    for source in filter(is_file, (source for entry in filter(is_file, files) for source in expand(entry, split))):
         with Path(source).expanduser().open("rb") as file:
             while data := file.read(2**20):
                 total = zlib.crc32(data, total)

@@ -1,0 +1,118 @@
+"""The loop for reasoning-gym's generated questions."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hybridrl.agent import threads
+from hybridrl.agent.environments.base import LOOP_ARGS, first_seed, kwargs_of
+from hybridrl.agent.environments.inert import inert_for_eval, inert_for_sympy
+from hybridrl.agent.loops import AgentLoop, Context, register_agent_loop
+from hybridrl.data import Task
+from hybridrl.errors import ConfigError, did_you_mean, import_extra
+
+_KEY = f"{LOOP_ARGS}.reasoning_gym"
+_AT_A_TIME = 500  # Some generators prepare as many tasks as their size says.
+_ANSWER = re.compile(r".*<answer>(.*?)</answer>", re.DOTALL)
+
+
+@register_agent_loop("reasoning_gym")
+class ReasoningGymLoop(AgentLoop):
+    """One reply, scored by its task. `env` is a task's name or a list of them, and `env_kwargs` their config."""
+
+    gives_reward = True
+
+    def __init__(self, context: Context, env: str | list[str], env_kwargs: dict[str, Any] | None = None) -> None:
+        super().__init__(context)
+        self._names, self._kwargs = _listed(env), env_kwargs
+
+    @classmethod
+    def check(cls, env: str | list[str], env_kwargs: dict[str, Any] | None = None) -> None:
+        for name in (names := _listed(env)):
+            _generator(name, kwargs_of(name, env_kwargs, names), 0)
+
+    @classmethod
+    def tasks(
+        cls, split: str, seed: int, /, env: str | list[str], env_kwargs: dict[str, Any] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        names = _listed(env)
+        for start in itertools.count(first_seed(split, seed), _AT_A_TIME):
+            generators = {name: _generator(name, kwargs_of(name, env_kwargs, names), start) for name in names}
+            for number, name in itertools.product(range(_AT_A_TIME), names):
+                entry = generators[name][number]
+                yield {
+                    "prompt": [{"role": "user", "content": entry["question"]}],
+                    "data_source": f"reasoning_gym/{name}",
+                    "reward_model": {"ground_truth": entry["answer"]},
+                    "extra_info": {"task": name, "entry": _as_text(entry)},
+                    "task_id": entry["question"],
+                }
+
+    async def run(self, task: Task) -> float:
+        if (name := task.extra_info.get("task")) not in self._names:
+            raise ConfigError(f"{task.origin}: reasoning_gym runs only its own tasks. Leave data.train_files unset.")
+        text = (await self.policy.chat(task.raw_prompt)).content  # type: ignore[arg-type]
+        answer = (tagged[1] if (tagged := _ANSWER.match(text)) else text).strip()
+        kwargs = json.dumps(kwargs_of(name, self._kwargs, self._names))
+        return float(await threads.call(score, name, kwargs, answer, task.extra_info["entry"]))
+
+
+def score(name: str, kwargs: str, answer: str, entry: str) -> float:
+    generator, guards = _scorer(name, kwargs)
+    if not all(inert(answer) for inert in guards):
+        return 0.0
+    return float(generator.score_answer(answer, ast.literal_eval(entry)))
+
+
+@functools.cache
+def _scorer(name: str, kwargs: str) -> tuple[Any, list[Callable[[str], bool]]]:
+    generator = _generator(name, json.loads(kwargs), 0)
+    code = inspect.getsource(generator.score_answer)
+    guards = {r"\beval\(": inert_for_eval, r"\b(parse_expr|sympify)\(": inert_for_sympy}
+    return generator, [inert for call, inert in guards.items() if re.search(call, code)]
+
+
+def _as_text(entry: dict[str, Any]) -> str:
+    """A row's cells lose their tuples and nulls, on which scorers depend."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {plain(key): plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(plain, value))
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return value if type(value) in (int, float, bool, type(None)) else str(value)
+
+    return repr(plain(entry))
+
+
+def _listed(env: str | list[str]) -> list[str]:
+    if not (names := list(map(str, env)) if isinstance(env, list) else [str(env)]) or "composite" in names:
+        raise ConfigError(f"{_KEY}.env takes a task's name, or for a mix a list such as [chain_sum,leg_counting].")
+    return names
+
+
+def _generator(name: str, kwargs: dict[str, Any], seed: int) -> Any:
+    factory = import_extra("reasoning_gym.factory", "reasoning-gym")
+    if name not in factory.DATASETS:
+        known = sorted(factory.DATASETS)
+        raise ConfigError(
+            f"{_KEY}.env: there is no task {name!r}.{did_you_mean(name, known)} There are: {', '.join(known)}."
+        )
+    takes = [
+        field.name for field in dataclasses.fields(factory.DATASETS[name][1]) if field.name not in ("seed", "size")
+    ]
+    for wrong in kwargs.keys() - takes:
+        hint = " The run sets it, from trainer.seed and data.train_max_samples." if wrong in ("seed", "size") else ""
+        raise ConfigError(f"{_KEY}.env_kwargs.{wrong} is no setting of {name}.{hint} It takes: {', '.join(takes)}.")
+    try:
+        return factory.create_dataset(name, seed=seed, size=_AT_A_TIME, **kwargs)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ConfigError(f"{_KEY}.env_kwargs do not suit {name}: {error}") from None
