@@ -6,11 +6,15 @@ import functools
 import inspect
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hybridrl.agent import threads
+from hybridrl.agent.environments import reasoning_gym_entries
 from hybridrl.agent.environments.base import LOOP_ARGS, first_seed, kwargs_of
 from hybridrl.agent.environments.inert import inert_for_eval, inert_for_sympy
 from hybridrl.agent.loops import AgentLoop, Context, register_agent_loop
@@ -18,7 +22,15 @@ from hybridrl.data import Task
 from hybridrl.errors import ConfigError, did_you_mean, import_extra
 
 _KEY = f"{LOOP_ARGS}.reasoning_gym"
-_AT_A_TIME = 500  # Some generators prepare as many tasks as their size says.
+# Their entries depend on the order of a set of strings, or on the global generator. A process of their own fixes both.
+_UNREPEATABLE = (
+    "isomorphic_strings",
+    "knight_swap",
+    "list_functions",
+    "polynomial_multiplication",
+    "ransom_note",
+    "word_ladder",
+)
 _ANSWER = re.compile(r".*<answer>(.*?)</answer>", re.DOTALL)
 
 
@@ -35,24 +47,23 @@ class ReasoningGymLoop(AgentLoop):
     @classmethod
     def check(cls, env: str | list[str], env_kwargs: dict[str, Any] | None = None) -> None:
         for name in (names := _listed(env)):
-            _generator(name, kwargs_of(name, env_kwargs, names), 0)
+            _generator(name, kwargs_of(name, env_kwargs, names))
 
     @classmethod
     def tasks(
         cls, split: str, seed: int, /, env: str | list[str], env_kwargs: dict[str, Any] | None = None
     ) -> Iterator[dict[str, Any]]:
         names = _listed(env)
-        for start in itertools.count(first_seed(split, seed), _AT_A_TIME):
-            generators = {name: _generator(name, kwargs_of(name, env_kwargs, names), start) for name in names}
-            for number, name in itertools.product(range(_AT_A_TIME), names):
-                entry = generators[name][number]
-                yield {
-                    "prompt": [{"role": "user", "content": entry["question"]}],
-                    "data_source": f"reasoning_gym/{name}",
-                    "reward_model": {"ground_truth": entry["answer"]},
-                    "extra_info": {"task": name, "entry": _as_text(entry)},
-                    "task_id": entry["question"],
-                }
+        streams = [_entries(name, kwargs_of(name, env_kwargs, names), first_seed(split, seed)) for name in names]
+        for name, stream in itertools.cycle(zip(names, streams, strict=True)):
+            entry = ast.literal_eval(text := next(stream))
+            yield {
+                "prompt": [{"role": "user", "content": entry["question"]}],
+                "data_source": f"reasoning_gym/{name}",
+                "reward_model": {"ground_truth": entry["answer"]},
+                "extra_info": {"task": name, "entry": text},
+                "task_id": entry["question"],
+            }
 
     async def run(self, task: Task) -> float:
         if (name := task.extra_info.get("task")) not in self._names:
@@ -72,25 +83,24 @@ def score(name: str, kwargs: str, answer: str, entry: str) -> float:
 
 @functools.cache
 def _scorer(name: str, kwargs: str) -> tuple[Any, list[Callable[[str], bool]]]:
-    generator = _generator(name, json.loads(kwargs), 0)
+    generator = _generator(name, json.loads(kwargs))
     code = inspect.getsource(generator.score_answer)
     guards = {r"\beval\(": inert_for_eval, r"\b(parse_expr|sympify)\(": inert_for_sympy}
     return generator, [inert for call, inert in guards.items() if re.search(call, code)]
 
 
-def _as_text(entry: dict[str, Any]) -> str:
-    """A row's cells lose their tuples and nulls, on which scorers depend."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {plain(key): plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(plain, value))
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return value if type(value) in (int, float, bool, type(None)) else str(value)
-
-    return repr(plain(entry))
+def _entries(name: str, kwargs: dict[str, Any], seed: int) -> Iterator[str]:
+    if name not in _UNREPEATABLE:
+        yield from reasoning_gym_entries.entries(name, kwargs, seed)
+        return
+    command = [sys.executable, "-P", reasoning_gym_entries.__file__, json.dumps([name, kwargs, seed])]
+    env = os.environ | {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, encoding="utf-8") as child:
+        try:
+            yield from child.stdout or ()
+        finally:
+            child.kill()
+    raise ConfigError(f"{_KEY}: the generator of {name} failed, with the error above.")
 
 
 def _listed(env: str | list[str]) -> list[str]:
@@ -99,8 +109,8 @@ def _listed(env: str | list[str]) -> list[str]:
     return names
 
 
-def _generator(name: str, kwargs: dict[str, Any], seed: int) -> Any:
-    factory = import_extra("reasoning_gym.factory", "reasoning-gym")
+def _generator(name: str, kwargs: dict[str, Any]) -> Any:
+    factory = import_extra("reasoning_gym", "reasoning-gym").factory  # The package, so that threads wait for all of it.
     if name not in factory.DATASETS:
         known = sorted(factory.DATASETS)
         raise ConfigError(
@@ -113,6 +123,6 @@ def _generator(name: str, kwargs: dict[str, Any], seed: int) -> Any:
         hint = " The run sets it, from trainer.seed and data.train_max_samples." if wrong in ("seed", "size") else ""
         raise ConfigError(f"{_KEY}.env_kwargs.{wrong} is no setting of {name}.{hint} It takes: {', '.join(takes)}.")
     try:
-        return factory.create_dataset(name, seed=seed, size=_AT_A_TIME, **kwargs)
+        return factory.create_dataset(name, seed=0, size=1, **kwargs)
     except (AssertionError, TypeError, ValueError) as error:
         raise ConfigError(f"{_KEY}.env_kwargs do not suit {name}: {error}") from None
