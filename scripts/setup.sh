@@ -28,6 +28,16 @@ use_engine_venv() {
     use_environment "${HYBRIDRL_VENV:-$ROOT/.venv}-$1" "$1" --editable ".[$1,test-base]" "${@:2}"
 }
 
+# OpenEnv and verifiers pin other versions of mcp and openai, and need neither PyTorch nor HybridRL. This installs one
+# beside the others, and names its Python in OPENENV_PYTHON or VERIFIERS_PYTHON, unless that is set.
+install_served() {
+    local name=${1%%=*} variable venv
+    variable=$(tr '[:lower:]' '[:upper:]' <<<"$name")_PYTHON venv=${HYBRIDRL_VENV:-$ROOT/.venv}-$name
+    [ -z "${!variable:-}" ] || return 0
+    (use_environment "$venv" "$name" "$@")
+    export "$variable=$(cd "$venv" && pwd)/bin/python"
+}
+
 # The lowest PyTorch and transformers that pyproject.toml allows, under Python 3.12, as GPU clusters have them.
 use_oldest_venv() {
     # pyenv hides the versions that are not selected.

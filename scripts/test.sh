@@ -16,6 +16,13 @@ postgres)
     source scripts/postgres.sh
     ;;
 trackers) use_venv test,tensorboard,wandb,mlflow,swanlab ;;
+environments)
+    install_served openenv==0.10.0
+    install_served verifiers==0.4.0 uv
+    use_venv test,reasoning-gym,skyrl-gym
+    export OMP_NUM_THREADS=1
+    pytest+=(-n2 --dist loadgroup)
+    ;;
 oldest)
     use_oldest_venv
     OMP_NUM_THREADS=1 exec "${pytest[@]}" -n2 --dist loadgroup tests/{engine,rollout,trainer,checkpoint,experience,tracking} "${@:2}"
@@ -36,7 +43,7 @@ manual)
     ;;
 *)
     if [[ ${1:-} =~ ^[a-z]+$ && ! -e $1 ]]; then
-        echo "There is no test suite named $1. There are: models vllm sglang megatron cluster postgres trackers oldest juicer install manual." >&2
+        echo "There is no test suite named $1. There are: models vllm sglang megatron cluster postgres trackers environments oldest juicer install manual." >&2
         exit 2
     fi
     use_venv test

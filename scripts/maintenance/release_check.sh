@@ -3,13 +3,13 @@
 #   scripts/maintenance/release_check.sh [STAGE ...]
 set -uo pipefail
 cd "$(dirname "$0")/../.." || exit
-STAGES=(lint core models other-python oldest postgres trackers cluster megatron vllm sglang juicer install manual learning)
+STAGES=(lint core models other-python oldest postgres trackers environments cluster megatron vllm sglang juicer install manual learning)
 
 stage() {
     case $1 in
     lint) scripts/maintenance/lint.sh ;;
     other-python) other_python ;;
-    learning) bash -ec 'source scripts/setup.sh; use_venv qlora; python scripts/benchmarks/learning.py' ;;
+    learning) bash -ec 'source scripts/setup.sh; use_venv qlora,reasoning-gym; python scripts/benchmarks/learning.py' ;;
     core) scripts/test.sh -m "" ;; # With the slow tests.
     *) scripts/test.sh "$1" -m "" ;;
     esac

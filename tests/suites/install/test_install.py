@@ -112,7 +112,13 @@ def resolve(uv, extras, *options, pins=()):
 
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_the_extras_resolve_together_at_the_tested_versions(uv, python):
-    resolve(uv, EXTRAS.keys() - {"vllm", "sglang"}, "--constraint=constraints.txt", f"--python-version={python}")
+    together = EXTRAS.keys() - {"vllm", "sglang", "openenv", "verifiers"}
+    resolve(uv, together, "--constraint=constraints.txt", f"--python-version={python}")
+
+
+@pytest.mark.parametrize("extra", ["openenv", "verifiers"])
+def test_each_served_environment_resolves_with_the_core(uv, extra):
+    resolve(uv, [extra])
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
