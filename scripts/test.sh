@@ -38,7 +38,7 @@ models)
     ;;
 install) use_venv test ;;
 manual)
-    use_venv test,wandb
+    use_venv test,wandb,reasoning-gym
     pytest+=(-n2 --dist loadgroup)
     ;;
 *)

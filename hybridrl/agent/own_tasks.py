@@ -33,9 +33,9 @@ def make_tasks(config: Config, wanted: Iterable[tuple[str, str]]) -> MadeRows:
             loops.loop(name)
         loops.check()
         for entry, name in names.items():
-            held_out = _draw(loops, name, "val", _VALIDATION_SEED, data.val_max_samples, set())
+            taken: set[str] = set()
+            held_out = _draw(loops, name, "val", _VALIDATION_SEED, data.val_max_samples, taken)
             for split in (split for its, split in wanted if its == entry):
-                taken = set(map(_identity, held_out))
                 rows = held_out if split == "val" else _draw(loops, name, split, seed, data.train_max_samples, taken)
                 if not rows:
                     raise ConfigError(
@@ -49,6 +49,7 @@ def make_tasks(config: Config, wanted: Iterable[tuple[str, str]]) -> MadeRows:
 
 
 def _draw(loops: Loops, name: str, split: str, seed: int, limit: int, taken: set[str]) -> Rows:
+    """Tasks that are not `taken`. Validation's become so."""
     tasks = loops.loop(name).tasks(split, seed, **loops.arguments(name))
     if tasks is None:
         raise ConfigError(
@@ -60,8 +61,15 @@ def _draw(loops: Loops, name: str, split: str, seed: int, limit: int, taken: set
     elif limit <= 0:
         limit = VALIDATION_TASKS if split == "val" else TRAINING_TASKS
     drawn = itertools.islice(tasks, _DRAWS_FOR_A_TASK * (limit + len(taken)))  # All may be taken.
-    rows = (check_record(row, f"{LOOP_SOURCE}{name}") for row in drawn)
-    return list(itertools.islice((row for row in rows if _identity(row) not in taken), limit))
+    rows: Rows = []
+    for row in drawn:
+        if (identity := _identity(check_record(row, LOOP_SOURCE + name))) not in taken:
+            rows.append(row)
+            if split == "val":
+                taken.add(identity)
+            if len(rows) == limit:
+                break
+    return rows
 
 
 def _identity(row: dict[str, Any]) -> str:

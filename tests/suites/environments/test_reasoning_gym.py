@@ -31,7 +31,7 @@ def test_no_validation_question_is_trained_on_even_where_there_are_few(envs):
     settings = "data.train_max_samples=500", "data.val_max_samples=50"
     prompts = envs.prompts("reasoning_gym", *settings, env="chain_sum", env_kwargs="{max_digits:1,max_terms:2}")
     train, val = ({task.raw_prompt[0]["content"] for task in rows} for rows in (prompts.train, prompts.val_sets[None]))
-    assert len(prompts.train) == 500 and 100 < len(train) < 200 and not train & val
+    assert len(prompts.train) == 500 and 100 < len(train) <= 150 and not train & val
 
 
 @pytest.mark.parametrize("name", NAMES)
