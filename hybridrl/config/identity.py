@@ -29,7 +29,7 @@ _KINDS = {
     REWARD: r"reward\.(custom_reward_function\.(name|reward_kwargs\..+)|reward_manager\..+|rule_weight"
     r"|reward_model\.(enable|weight|label)|judge\.(prompt|pattern|max_score|served_model|auxiliary)"
     r"|sandbox_fusion\.max_tests)|actor_rollout_ref\.rollout\.(multi_turn\.tool_reward_weight"
-    r"|agent\.(default_agent_loop|loop_args\..+))",
+    r"|agent\.(default_agent_loop|loop_args\.(?!(openenv|verifiers)\.(python|max_concurrent)$).+))",
     ALGORITHM: r"algorithm\.(adv_estimator|norm_adv_by_std_in_grpo|use_kl_in_reward|kl_penalty|overlong_buffer\.enable)"
     r"|actor_rollout_ref\.actor\.(policy_loss\.loss_mode|loss_agg_mode|use_kl_loss|kl_loss_type)"
     r"|(sft|dpo|warmup)\.(loss_type|loss_agg_mode)",

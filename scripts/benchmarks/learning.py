@@ -18,6 +18,7 @@ from hybridrl.reward import default_compute_score
 ROOT = Path(__file__).resolve().parents[2]
 MAIN = "-m hybridrl.trainer.main_ppo"
 SHORT = f"{MAIN} trainer.total_training_steps=10"
+AGENT = "actor_rollout_ref.rollout.agent"
 
 
 class Case(NamedTuple):
@@ -59,6 +60,14 @@ CASES = {
     ),
     "grpo-muon": Case(f"{SHORT} actor_rollout_ref.actor.optim.optimizer=Muon actor_rollout_ref.actor.optim.lr=1e-4"),
     "grpo-bf16-weights": Case(f"{SHORT} actor_rollout_ref.actor.fsdp_config.model_dtype=bf16"),
+    "reasoning-gym": Case(
+        f"{MAIN} {AGENT}.default_agent_loop=reasoning_gym {AGENT}.loop_args.reasoning_gym.env=chain_sum"
+        f" {AGENT}.loop_args.reasoning_gym.env_kwargs={{max_terms:2,max_digits:2}}"
+        " actor_rollout_ref.model.path=HuggingFaceTB/SmolLM2-135M-Instruct algorithm.adv_estimator=grpo"
+        " actor_rollout_ref.rollout.n=16 actor_rollout_ref.actor.optim.lr=2e-5 data.train_batch_size=8"
+        " actor_rollout_ref.actor.ppo_mini_batch_size=8 data.max_response_length=5 trainer.total_training_steps=50"
+        " trainer.test_freq=10"
+    ),
     **{name: Case(f"recipe/{name}/main.py") for name in ("template", "dapo", "drgrpo", "sppo", "prime")},
     "distill": Case("recipe/distill/main.py", rise=None),
     "sentiment": Case("examples/sentiment/main.py"),

@@ -97,6 +97,7 @@ class OpenEnvLoop(AgentLoop):
         calls, messages = ToolSession(tools, self.config, self.policy, task), opening(task, _shown(session.latest))
         while not session.latest["done"] and (reply := await self.policy.chat(messages, schemas)).tool_calls:
             messages += [reply.message, *await calls.answer(reply.tool_calls)]
+            session.require_open()  # A lost server fails the episode, where a tool's error would only lower its score.
 
 
 class _Tool(BaseTool):

@@ -34,6 +34,10 @@ class Session:
         self.action_schema = action_schema
         self.latest: dict[str, Any] = {}  # With `observation`, `reward` and `done`.
 
+    def require_open(self) -> None:
+        if self._socket.closed:
+            raise aiohttp.ServerDisconnectedError
+
     async def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         # Answers carry no id, so one that is no longer awaited must still be read.
         return await asyncio.shield(self._exchange(kind, data))
@@ -44,6 +48,7 @@ class Session:
                 await self._socket.send_json({"type": kind, "data": data})
             message = await self._socket.receive()
         if message.type != aiohttp.WSMsgType.TEXT:
+            await self._socket.close()
             raise aiohttp.ServerDisconnectedError
         if (answer := message.json())["type"] == "error":
             raise Refused(answer["data"])

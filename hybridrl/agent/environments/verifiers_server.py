@@ -119,13 +119,12 @@ class Service:
             for task, agent in itertools.product(tasks, agent_config_fields(env.config).values()):
                 if agent.client is None:
                     resolve_runtime_config(agent.runtime, task)
+        contents = [task.with_data(idx=None).hash for task in tasks]
+        by_position = len(set(contents)) == 1  # Its position is then a task's seed.
         listed = [
-            {
-                "prompt": task.data.prompt_text,
-                "data": task.data.model_dump(mode="json"),
-                "id": task.with_data(idx=None).key,
-            }
-            for task in tasks
+            {"prompt": task.data.prompt_text, "data": task.data.model_dump(mode="json")}
+            | {"id": task.hash if by_position else content}
+            for task, content in zip(tasks, contents, strict=True)
         ]
         return web.json_response({"tasks": listed, "endless": end is not None})
 

@@ -40,6 +40,11 @@ def test_mcp_tools_are_the_model_s_tools_and_a_call_may_end_the_episode(envs):
     assert metrics["agent/tool_calls/mean"] == 1 and metrics["agent/tool_errors/mean"] == 0
 
 
+def test_an_episode_whose_server_dies_is_failed_and_not_scored(envs):
+    with pytest.raises(HybridRLError, match=r"(?s)4 of 4 episodes failed.*the environment's server failed"):
+        envs.play("openenv", "data.val_files=[]", env=f"'{APPS}:tools'", python=PYTHON, env_kwargs="{dies:true}")
+
+
 def test_a_server_by_its_url_with_structured_actions(envs):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()

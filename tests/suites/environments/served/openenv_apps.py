@@ -1,5 +1,7 @@
 """Environments on OpenEnv's own base classes and server."""
 
+import os
+
 from fastmcp import FastMCP
 from openenv.core.env_server.http_server import create_app
 from openenv.core.env_server.interfaces import Environment
@@ -22,13 +24,15 @@ class Doubling(MCPEnvironment):
 
         super().__init__(server)
 
-    def reset(self, seed=None, last=False, **kwargs):
-        self.last = last
+    def reset(self, seed=None, last=False, dies=False, **kwargs):
+        self.last, self.dies = last, dies
         return Observation(metadata={"task": "Say ab"})
 
     async def step_async(self, action, **kwargs):
         observation = await super().step_async(action, **kwargs)
         if isinstance(action, CallToolAction):
+            if self.dies:
+                os._exit(1)
             observation.reward, observation.done = action.arguments["x"] / 10, self.last
         return observation
 
