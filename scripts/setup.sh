@@ -35,7 +35,8 @@ install_served() {
     variable=$(tr '[:lower:]' '[:upper:]' <<<"$name")_PYTHON venv=${HYBRIDRL_VENV:-$ROOT/.venv}-$name
     [ -z "${!variable:-}" ] || return 0
     (use_environment "$venv" "$name" "$@")
-    export "$variable=$(cd "$venv" && pwd)/bin/python"
+    [[ $venv = /* ]] || venv=$PWD/$venv
+    export "$variable=$venv/bin/python"
 }
 
 # The lowest PyTorch and transformers that pyproject.toml allows, under Python 3.12, as GPU clusters have them.

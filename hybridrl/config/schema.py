@@ -54,7 +54,7 @@ class Config(RunSections):
     key_rules: ClassVar[dict[str, KeyRule]] = {}
     # Values that lie under every preset and override.
     defaults: ClassVar[dict[str, Any]] = PLACED_DEFAULTS
-    # The preset that applies while `data.train_files` is not set; with None, that key is required.
+    # The preset that applies without `data.train_files` or a loop's own tasks; with None, that key is required.
     quick_start: ClassVar[Path | None] = Path(__file__).with_name("quick_start.yaml")
     # What `--config-name` sets when it names one of verl's own files.
     verl_configs: ClassVar[dict[str, dict[str, Any]]] = {

@@ -96,7 +96,7 @@ class Service:
         self._stack, self._starting = stack, asyncio.Lock()
         self._envs: dict[str, Any] = {}
         self._rooms: dict[Any, asyncio.Semaphore] = {}  # Of those that are serving.
-        self._tasks = functools.cache(lambda env: ([], iter(env.taskset)))
+        self._tasks: Any = functools.cache(lambda env: ([], iter(env.taskset)))
 
     def _env(self, asked: dict[str, Any]) -> Any:
         if (key := repr((asked["settings"], asked.get("val", False)))) not in self._envs:

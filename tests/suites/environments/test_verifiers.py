@@ -33,7 +33,7 @@ def test_a_taskset_trains_through_its_harness_with_its_tools_rewards_and_metrics
 
 
 def test_an_episode_that_reaches_a_limit_is_still_scored(envs):
-    envs.play("verifiers", "rollout.multi_turn.max_assistant_turns=1", "rollout.n=2", "data.val_files=[]", **OWN)
+    envs.play("verifiers", "rollout.multi_turn.max_assistant_turns=1", "data.val_files=[]", **OWN)
     assert envs.batch["truncated"].all()
     assert [score // 10 for score in envs.scores] == [number(info) for info in envs.batch["extra_info"]]
 
