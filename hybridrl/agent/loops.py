@@ -1,11 +1,12 @@
 """Agent loops, which Trinity-RFT calls workflows: the base class, the registry, and the two simplest."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from hybridrl.agent.episode import Episode
+from hybridrl.agent.episode import Episode, Outcome
 from hybridrl.agent.policy import Policy
 from hybridrl.agent.tools.session import ToolSession
 from hybridrl.config import Config
@@ -47,6 +48,20 @@ class AgentLoop:
         raise NotImplementedError
 
     @classmethod
+    async def group_reward(
+        cls, task: Task, outcomes: Sequence[Outcome], auxiliary: Mapping[str, ChatClient]
+    ) -> Sequence[float]:
+        """A reward for each of a task's episodes, in place of the one that it has: for judges that compare or rank.
+
+        It runs on the driver, once all have ended. A subclass may define it as a plain function.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def rewards_groups(cls) -> bool:
+        return inspect.getattr_static(cls, "group_reward") is not vars(AgentLoop)["group_reward"]
+
+    @classmethod
     def tasks(cls, split: str, seed: int, /, *args: Any, **loop_args: Any) -> Iterable[dict[str, Any]] | None:
         """Rows as a data file would hold them, for `train` or `val`, if the loop makes its own. They may be endless.
 
@@ -64,7 +79,7 @@ class AgentLoop:
 
     @property
     def endpoint(self) -> Access:
-        """For any OpenAI client. Calls that are made with its key belong to this episode."""
+        """For a client of OpenAI or Anthropic. Calls that are made with its key belong to this episode."""
         return self._endpoint()
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:

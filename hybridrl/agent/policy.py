@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -228,7 +227,7 @@ class Policy:
             stream.add(tokens)
             on_text(stream.reading.reasoning, stream.reading.text)
 
-        return functools.partial(self._home.call_soon_threadsafe, show)
+        return lambda tokens: self._home.call_soon_threadsafe(show, tokens)
 
     def _tokens(self, history: list[Message], keys: list[Any], tools: Tools) -> list[int]:
         task, template = self._task, self._template

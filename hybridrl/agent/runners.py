@@ -178,7 +178,9 @@ class Runners:
             await context.tools.release()
         if not episode.samples:
             raise _Failed(f"The loop {name} never called the policy, or only with train=False.")
-        if (cls.gives_reward and episode.reward is None) or not math.isfinite(episode.reward or 0):
+        if (cls.gives_reward and episode.reward is None and not cls.rewards_groups()) or not math.isfinite(
+            episode.reward or 0
+        ):
             raise _Failed(f"The loop {name} gave the reward {episode.reward}.")
         episode.count("turns", context.policy.turns)
         return episode

@@ -62,7 +62,7 @@ class Template:
                     f"The chat template leaves out messages of the role {role}. Set "
                     "actor_rollout_ref.model.custom_chat_template."
                 )
-        more = self._more | ({"tools": tools} if tools else {})
+        more: dict[str, Any] = self._more | ({"tools": tools} if tools else {})
         text = self._chat.render([self._shown(message) for message in messages], prompt, **more)
         if not (images := images_of(messages)):
             return text
@@ -107,9 +107,10 @@ class Template:
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
         if not (results and self.shows_calls):
             return REPLY
-        made, calls = reply.get("tool_calls", []), []
+        made: list[Any] = reply.get("tool_calls", [])
+        calls: list[Any] = []
         for i, result in enumerate(results if self._turns.takes_parallel_calls else results[:1]):
-            call = made[i] if len(made) == len(results) else {"id": result.get("tool_call_id"), "function": result}
+            call: Any = made[i] if len(made) == len(results) else {"id": result.get("tool_call_id"), "function": result}
             calls.append(call | tool_call(call["function"].get("name") or "unknown", {}))
         calls[-1]["function"]["arguments"] = {"text": ARGUMENT}
         return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -20,7 +20,7 @@ MAX_FILE_BYTES = 1 << 20
 _UNREADABLE = (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError)
 
 
-def read_yaml(file: Path) -> dict[Any, Any]:
+def read_yaml(file: Path, kind: type = dict) -> Any:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{file} is larger than the {MAX_FILE_BYTES} bytes that a config may have.")
@@ -28,8 +28,8 @@ def read_yaml(file: Path) -> dict[Any, Any]:
             tree = OmegaConf.to_container(OmegaConf.load(stream))
     except _UNREADABLE as error:
         raise _unreadable(file, error) from None
-    if not isinstance(tree, dict):
-        raise ConfigError(f"{file} must hold sections of keys.")
+    if not isinstance(tree, kind):
+        raise ConfigError(f"{file} must hold {'sections of keys' if kind is dict else 'a list'}.")
     return tree
 
 

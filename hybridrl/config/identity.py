@@ -38,7 +38,7 @@ _KINDS = {
     r"|profile_\w+|timeline_file|device.*|peak_tflops|val_only|launcher|nnodes|n_gpus_per_node)"
     r"|(actor_rollout_ref|critic|reward\.reward_model)\.(ref\.)?model\.(lora_adapter_)?path|buffer\.(url|path)"
     r"|data\.custom_cls\.path|reward\.(custom_reward_function\.path|sandbox_fusion\.url)"
-    r"|actor_rollout_ref\.rollout\.(urls|agent\.path|multi_turn\.\w+_path)"
+    r"|actor_rollout_ref\.rollout\.(urls|agent\.\w*path|multi_turn\.(\w+_path|format))"
     r"|.*(train_files|num_workers|gpu_memory_utilization|checkpoint\.\w+)",
 }
 # The settings under which experience means the same to a trainer and its explorers.
@@ -122,7 +122,7 @@ def reward_code(config: Config, sources: Iterable[str]) -> dict[str, str | None]
     return {
         "code": _file_digest(config.custom_reward_function.path),
         "registered code": _source_digest([REWARD_MANAGERS.get(config.reward.reward_manager.name), *registered]),
-        "agents' code": _file_digest(agent.path),
+        "agents' code": _file_digest(agent.path, agent.agent_loop_config_path),
         "judge's model": (judge.model.path or judge.served_model) if judge else None,
     }
 
@@ -136,7 +136,8 @@ def algorithm_code(config: Config, pipeline: type, actor_loss: type) -> dict[str
 
 def workers_code(config: Config) -> tuple[str | None, ...]:
     """Of the files that new workers read again."""
-    return _file_digest(config.actor_rollout_ref.rollout.agent.path), _tools_code(config)
+    agent = config.actor_rollout_ref.rollout.agent
+    return _file_digest(agent.path, agent.agent_loop_config_path), _tools_code(config)
 
 
 def _tools_code(config: Config) -> str | None:

@@ -100,7 +100,8 @@ def to_chat(items: Iterable[Any], slots: list[Any] | None = None) -> list[Messag
     """Reasoning comes under `REASONING`, and calls under `tool_calls`, as `tool_call` makes them, if there are any."""
     chat: list[Message] = []
     for number, item in enumerate(items, 1):
-        message, last = _to_message(item, number, slots), chat[-1] if chat else {"role": None}
+        message = _to_message(item, number, slots)
+        last: Message = chat[-1] if chat else {"role": None}
         if message["role"] in _CALLERS:
             message = _calling_turn(message, number)
             if last["role"] == "assistant":  # What was said with a call, and each further call, is a turn there.

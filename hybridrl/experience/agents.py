@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.sections.entries import auxiliary_models
+from hybridrl.data import Task
 from hybridrl.data.errors import column_error
 from hybridrl.data.rows import Row
 from hybridrl.engine.hf.model import load_model_config
@@ -19,10 +21,13 @@ from hybridrl.experience.tool_health import ToolHealth
 from hybridrl.protocol import DataProto
 from hybridrl.reward import RewardManager
 from hybridrl.reward.chat_client import ChatClient
+from hybridrl.reward.scores import RewardError, SkippedFailures
 from hybridrl.runtime.metrics import Recorder, means
+from hybridrl.runtime.threads import LoopThread
 from hybridrl.workers.placement import Placement
 
 if TYPE_CHECKING:
+    from hybridrl.agent import AgentLoop
     from hybridrl.agent.catalog import Catalog
     from hybridrl.agent.template import Template
 
@@ -39,6 +44,7 @@ class Agents:
         self.used = False
         self.setup: dict[str, Any] | None = None  # What the replicas need to run episodes.
         self._tool_health = ToolHealth(config.trainer.max_idle_steps)
+        self._skipped = SkippedFailures()
         self.auxiliary: dict[str, ChatClient] = {}
 
     @functools.cached_property
@@ -112,6 +118,49 @@ class Agents:
 
             served = {name: client.servers for name, client in self.auxiliary.items()}
             self.setup = {"loops": AGENT_LOOPS.export(), "formats": TOOL_FORMATS.export(), "servers": served}
+
+    def gives_reward(self, task: Task) -> bool:
+        return self._loop_of(task).gives_reward
+
+    def _loop_of(self, task: Task) -> "type[AgentLoop]":
+        return self._catalog.loop(self._catalog.name_for(task.row))
+
+    def group_rewards(self, ends: DataProto, rewards: Mapping[int, float | None]) -> dict[int, float | None]:
+        """New rewards for the episodes whose loops compare a group's; None where that has failed.
+
+        `ends` has the last row of each episode, and `rewards` what those have so far that are still in the batch.
+        """
+        from hybridrl.agent.episode import Outcome
+        from hybridrl.agent.groups import Group, reward_groups
+
+        members: dict[str, list[int]] = {}
+        for row in sorted(rewards):
+            if self._loop_of(ends["task"][row]).rewards_groups():
+                members.setdefault(ends["uid"][row], []).append(row)
+        groups = []
+        for rows in members.values():
+            part, task = ends[rows], ends["task"][rows[0]]
+            columns = part["response_text"], part["messages"], map(rewards.get, rows), part["extra_info"]
+            groups.append(Group(self._loop_of(task), task, list(map(Outcome, *columns, part["truncated"].tolist()))))
+        if not groups:
+            return {}
+        agent = self._rollout.agent
+        results = self._thread.submit(
+            reward_groups(groups, self.auxiliary, agent.timeout, agent.max_concurrent)
+        ).result()
+        found: dict[int, float | None] = {}
+        for rows, group, result in zip(members.values(), groups, results, strict=True):
+            if isinstance(result, str):
+                if self._config.reward.on_failure == "raise" or all(isinstance(each, str) for each in results):
+                    raise RewardError(f"{group.loop.__name__}.group_reward failed on {group.task.origin}:\n{result}")
+                self._skipped.show(group.task.origin, result)
+            found |= dict.fromkeys(rows) if isinstance(result, str) else dict(zip(rows, result, strict=True))
+        return found
+
+    @functools.cached_property
+    def _thread(self) -> LoopThread:
+        self._stack.callback((thread := LoopThread("group-rewards")).close)
+        return thread
 
     def join(self, requests: DataProto, episodes: DataProto, recorder: Recorder, needed: bool) -> DataProto:
         """A row for each sample of each request's episode. One that failed has none; all may, unless `needed`."""

@@ -110,7 +110,7 @@ class Collector:
                 batch = self.agents.join(batch, generated, recorder, needed=stream != VALIDATION_STREAM)
                 if not len(batch):
                     return batch
-                batch.pop(non_tensor_batch_keys=["task", "group_seed", "request"])
+                batch.pop(non_tensor_batch_keys=["group_seed", "request"])
             else:
                 batch = batch[generated.pop(non_tensor_batch_keys=["request"])["request"]] if keep else batch
                 batch.union(generated)
@@ -124,21 +124,38 @@ class Collector:
 
     def _score_episodes(self, batch: DataProto) -> DataProto:
         """Turns keep their rewards. The outcome's, from the loop or else from `score`, goes on the very last token."""
+        assert self.agents
         episodes, scores = Episodes(batch), batch["turn_rewards"]
-        outcomes, lasts = batch["outcome"][episodes.last_rows], episodes.last_rows
-        given = np.array([outcome["reward"] is not None for outcome in outcomes])
-        rewards = torch.tensor([float(outcome["reward"]) for outcome in outcomes[given]])
-        scores[lasts[given], batch["response_length"][lasts[given]] - 1] += rewards
-        parts: dict[int, Any] = {number: {} for number in np.flatnonzero(given).tolist()}
-        batch.pop(["turn_rewards"], ["outcome"])
-        if not given.all():
-            ends = batch[lasts[~given]]
-            ends["episode"] = np.flatnonzero(~given)
-            ends = self.score(ends, others_scored=bool(given.any()))
-            scores[lasts[np.asarray(ends["episode"])]] += ends["token_level_scores"]
-            parts |= zip(ends["episode"].tolist(), ends["reward_parts"], strict=True)
+        lasts = episodes.last_rows
+        ends, last_tokens = batch[lasts], batch["response_length"][lasts] - 1
+        batch.pop(["turn_rewards"], ["outcome", "task"])
+        rewards: dict[int, float | None] = {  # By episode. One that cannot be scored has no entry.
+            number: outcome["reward"]
+            for number, (outcome, task) in enumerate(zip(ends["outcome"], ends["task"], strict=True))
+            if outcome["reward"] is not None or self.agents.gives_reward(task)
+        }
+        outcome_scores = torch.zeros(len(lasts), scores.shape[1])
+        parts: dict[int, Any] = {number: {} for number in rewards}
+
+        def place(given: dict[int, float | None]) -> None:
+            for number, reward in given.items():
+                outcome_scores[number] = 0
+                outcome_scores[number, last_tokens[number]] = reward or 0.0
+
+        place(rewards)
+        if rest := [number for number in range(len(lasts)) if number not in rewards]:
+            scored = batch[lasts[rest]]
+            scored["episode"] = np.array(rest)
+            scored = self.score(scored, others_scored=bool(rewards))
+            numbers = scored["episode"].tolist()
+            outcome_scores[numbers] = scored["token_level_scores"]
+            rewards |= zip(numbers, scored.row_sums("token_level_scores").tolist(), strict=True)
+            parts |= zip(numbers, scored["reward_parts"], strict=True)
+        place(compared := self.agents.group_rewards(ends, rewards))
+        kept = [number for number in rewards if compared.get(number, 0) is not None]
+        scores[lasts] += outcome_scores
         batch["token_level_scores"], batch["reward_parts"] = scores, [parts.get(number) for number in episodes.numbers]
-        return batch[np.isin(episodes.numbers, list(parts))]
+        return batch[np.isin(episodes.numbers, kept)]
 
     def _model_scores(self, batch: DataProto, result: DataProto) -> torch.Tensor:
         if "rm_excess" in result and (excess := result["rm_excess"]).any():

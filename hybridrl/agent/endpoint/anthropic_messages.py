@@ -107,7 +107,7 @@ class _Writer(Writer):
         super().__init__(question)
         self._content: list[Json] = []
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         self._send("message_start", message=self._head | empty | {"usage": {"input_tokens": 0, "output_tokens": 0}})
 
     def _send(self, kind: str, **fields: Any) -> None:

@@ -108,7 +108,7 @@ def _parts(content: Any) -> Iterator[str | bytes]:
 
 
 def _message(item: Json) -> Message:
-    if item.get("type") in (f"{kind}_output" for kind in _CALLS):
+    if item.get("type") in [f"{kind}_output" for kind in _CALLS]:
         return message("tool", _parts(item["output"])) | {"tool_call_id": item["call_id"]}
     if "role" not in item:
         raise ValueError(f"an item of the type {item.get('type')} has no place in a chat.")
@@ -203,7 +203,7 @@ class _Writer(Writer):
         given, sampled, cut = reply.prompt_length, len(reply.result.token_ids), reply.result.finish_reason == "length"
         usage = {"input_tokens": given, "output_tokens": sampled, "total_tokens": given + sampled}
         details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
-        response = self._head | {"status": "completed", "output": self._output, "usage": usage | details}
+        response: Json = self._head | {"status": "completed", "output": self._output, "usage": usage | details}
         response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}} if cut else {}
         self._send(response["status"], response=response)
         if request.store is not False:

@@ -145,7 +145,7 @@ class ReplyReader:
         """All that the model wrote, in its own format, without the token that ends it."""
         return self.decode(ids[:-1] if ids and ids[-1] in self.control else ids)
 
-    def begin(self, tools: Tools, prompt_ids: Sequence[int], **options: bool) -> Reading:
+    def begin(self, tools: Tools, prompt_ids: Sequence[int], **options: Any) -> Reading:
         """`options` are those of `Reading`."""
         if not isinstance(self._form, Syntax):
             return Reading(self._form, tools, self._tokenizer.decode(prompt_ids), **options)
@@ -153,7 +153,7 @@ class ReplyReader:
         return Reading(self._form, tools, opening if end.rstrip().endswith(opening) else "", **options)
 
     def read(
-        self, ids: Sequence[int], tools: Tools, prompt_ids: Sequence[int] | None, cut: bool = False, **options: bool
+        self, ids: Sequence[int], tools: Tools, prompt_ids: Sequence[int] | None, cut: bool = False, **options: Any
     ) -> ParsedReply:
         text, reading = self.decode(ids), self.begin(tools, prompt_ids or [], **options)
         if isinstance(self._form, Syntax) and not self._form.header:

@@ -30,6 +30,7 @@ class MultiTurnConfig(Section):
 class AgentConfig(Section):
     default_agent_loop: str | None = option(None, "The loop of rows that name none; unset, a single turn.")
     path: str | None = option(None, "A Python file that registers loops of your own.")
+    agent_loop_config_path: str | None = option(None, "verl's YAML list of loops, each with `name` and `_target_`.")
     loop_args: dict[str, Any] = option({}, "Keyword arguments of each loop, under its name.")
     max_concurrent: int = option(512, "Most episodes that one replica's runners run at once.", at_least=1)
     timeout: float = option(3600.0, "Seconds after which an episode has failed.", above=0)

@@ -105,7 +105,8 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
     def agent_files(self) -> dict[str, str]:
         """The files of agent loops and tools, by their keys within this section."""
         tools = {f"multi_turn.{key}": self.multi_turn[key] for key in ("function_tool_path", "tool_config_path")}
-        return {key: file for key, file in {"agent.path": self.agent.path, **tools}.items() if file}
+        loops = {f"agent.{key}": self.agent[key] for key in ("path", "agent_loop_config_path")}
+        return {key: file for key, file in (loops | tools).items() if file}
 
     @property
     def memory_share(self) -> float:

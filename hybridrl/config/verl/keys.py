@@ -335,7 +335,7 @@ TABLE: dict[str, dict[str, KeyRule]] = {
         f"{ROLLOUT}.agent.num_workers": Ignored(
             "each replica runs its own episodes, up to actor_rollout_ref.rollout.agent.max_concurrent"
         ),
-        f"{ROLLOUT}.{{agent.agent_loop_config_path,multi_turn.interaction_config_path}}": Refused(
+        f"{ROLLOUT}.multi_turn.interaction_config_path": Refused(
             "register your loops in the file that actor_rollout_ref.rollout.agent.path names"
         ),
         f"{ROLLOUT}.multi_turn.max_turns": Renamed(f"{ROLLOUT}.multi_turn.max_assistant_turns"),

@@ -140,7 +140,7 @@ class ChatTemplate:
 
 def chat_template(tokenizer: Any, kwargs: Mapping[str, Any] | None = None) -> ChatTemplate:
     """Of `apply_chat_template`'s arguments, the template and its variables count."""
-    own = _parameters(type(tokenizer)) - {"chat_template"}
+    own = _parameters(type(tokenizer).apply_chat_template) - {"chat_template"}
     variables = {name: value for name, value in (kwargs or {}).items() if name not in own}
     return _cached(tokenizer, str(tokenizer.chat_template), _Variables(variables))
 
@@ -151,8 +151,8 @@ class _Variables(dict[str, Any]):
 
 
 @lru_cache
-def _parameters(kind: Any) -> set[str]:
-    return set(inspect.signature(kind.apply_chat_template).parameters)
+def _parameters(function: Any) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 @lru_cache(maxsize=16)

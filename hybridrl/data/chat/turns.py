@@ -178,7 +178,7 @@ class Turns:
         return framed(message, frame) + (text if apart else "") + EMPTY_THOUGHT.sub("", rest)
 
     def _as_last(self, message: Message, tools: object) -> str:
-        text = self.template.render([USER, message], **{"tools": tools} if tools else {}).partition(ASKED)[2]
+        text = self.template.render([USER, message], tools=tools or None).partition(ASKED)[2]
         text = text[common_length(text, self.lead("user")) :]
         end, omitted = self.end_of(text, message)
         return text[:end] + omitted

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -42,7 +42,7 @@ class Http(Protocol):
 
     async def get(self, path: str) -> Any: ...
 
-    async def post(self, path: str, body: Any = None) -> Any: ...
+    async def post(self, path: str, body: Any = None, on_event: Callable[[Any], None] | None = None) -> Any: ...
 
 
 class EngineAdapter(ABC):
