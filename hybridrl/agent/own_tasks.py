@@ -35,14 +35,18 @@ def make_tasks(config: Config, wanted: Iterable[tuple[str, str]]) -> MadeRows:
         for entry, name in names.items():
             taken: set[str] = set()
             held_out = _draw(loops, name, "val", _VALIDATION_SEED, data.val_max_samples, taken)
+            if (entry, "val") not in wanted and isinstance(
+                loops.loop(name).tasks("val", 0, **loops.arguments(name)), Sized
+            ):
+                taken.clear()  # A list may be all that there is.
             for split in (split for its, split in wanted if its == entry):
                 rows = held_out if split == "val" else _draw(loops, name, split, seed, data.train_max_samples, taken)
                 if not rows:
                     raise ConfigError(
                         f"The loop {name} made no validation task. Set data.val_files=[] to do without."
                         if split == "val"
-                        else f"The loop {name} made no training task beyond its {len(held_out)} for validation. Lower "
-                        "data.val_max_samples, or let it make a wider range of tasks."
+                        else f"The loop {name} made no training task beyond its {len(held_out)} for validation. Let it "
+                        "make a wider range of tasks, or a list of other rows for each split."
                     )
                 made[entry, split] = [_completed(row, name, data) for row in rows]
     return made

@@ -66,6 +66,7 @@ class _Tip:
     reply: Reply
     ids: list[int]
     echoes: list[Any]  # The forms in which an agent may hand the reply back unchanged.
+    thoughts: list[str]  # Of each message of the history, and of the reply.
 
 
 class Policy:
@@ -158,7 +159,8 @@ class Policy:
             raise ConfigError(f"A call needs a temperature from 0, a top_p in (0, 1] and a top_k from -1, not {given}.")
         if train and run.temperature and not params.temperature:
             raise ConfigError("A greedy reply has no distribution to train on: pass train=False with temperature=0.")
-        return _Call(params, train)
+        # Where the run is greedy, as in validation and for ReMax's baseline, so is all that it would train on.
+        return _Call(replace(params, temperature=0.0) if train and not run.temperature else params, train)
 
     def retract(self, replies: Sequence[Reply]) -> None:
         """Forget replies that never reached the agent, unless it has gone on from them. In the rollout's loop."""
@@ -203,7 +205,8 @@ class Policy:
         stopped = reply.message | {"content": reply.before(call.params.stop)}
         forms = reply.message, stopped, {"role": "assistant", "content": text}
         earlier = self._tips.get(sample)
-        tip = self._tips[sample] = _Tip(keys, tools, reply, sample.ids, list(map(_key, forms)))
+        thoughts = [*(message.get(REASONING, "") for message in history), reply.reasoning]
+        tip = self._tips[sample] = _Tip(keys, tools, reply, sample.ids, list(map(_key, forms)), thoughts)
         if not call.train:
             return reply
 
@@ -231,9 +234,11 @@ class Policy:
 
     def _tokens(self, history: list[Message], keys: list[Any], tools: Tools) -> list[int]:
         task, template = self._task, self._template
-        for tip in sorted(self._tips.values(), key=lambda tip: -len(tip.history)):
+        for tip in sorted(reversed(self._tips.values()), key=lambda tip: -len(tip.history)):
             n = len(tip.history)
             if tip.tools == tools and keys[:n] == tip.history and keys[n:] and keys[n] in tip.echoes:
+                if not _same_thoughts(history, tip.thoughts):
+                    continue
                 if self._config.actor_rollout_ref.rollout.multi_turn.use_inference_chat_template:
                     history = [*history[:n], self._as_shown(tip.reply, history[n]), *history[n + 1 :]]
                     if template.rewrites(history, n, tools):
@@ -271,11 +276,11 @@ class Policy:
             sample = Sample(ids[: data.max_prompt_length], temperature=temperature)
         room = len(sample.prompt_ids) + data.max_response_length - len(ids)
         if len(images) > MAX_IMAGES:
-            self._end(f"the {MAX_IMAGES} images that a sequence may have")
+            self._end(f"the {MAX_IMAGES} images that a sequence may have", call)
         if room < 1:
-            self._end("data.max_response_length")
+            self._end("data.max_response_length", call)
         if call.train and self.turns == rollout.multi_turn.max_assistant_turns:
-            self._end("rollout.multi_turn.max_assistant_turns")
+            self._end("rollout.multi_turn.max_assistant_turns", call)
         params = replace(call.params, max_new_tokens=min(room, call.params.max_new_tokens))
         seed = int(derive_seed(self.seed, self._draws)[0]) if self._draws else self.seed
         self.turns, self._draws = self.turns + call.train, self._draws + 1
@@ -303,8 +308,8 @@ class Policy:
             self.episode.texts.append(self._template.replies.text(result.token_ids))
         return result, sample, before
 
-    def _end(self, limit: str) -> NoReturn:
-        self.episode.truncated = True
+    def _end(self, limit: str, call: _Call) -> NoReturn:
+        self.episode.truncated |= call.train
         raise EpisodeOver(f"{EpisodeOver.REACHED} {limit}.")
 
     def _image_file(self, image: Any) -> bytes:
@@ -314,12 +319,18 @@ class Policy:
         return image
 
 
+def _same_thoughts(history: list[Message], thoughts: list[str]) -> bool:
+    """Most agents drop a reply's reasoning. Where they keep it, it tells equal answers apart."""
+    pairs = ((message.get(REASONING, ""), thought) for message, thought in zip(history, thoughts, strict=False))
+    return all(given.split() == known.split() for given, known in pairs if given and known)
+
+
 def _as_logged(message: Message) -> Message:
     rest = {key: value for key, value in message.items() if key != IMAGES}
     return rest | {"content": IMAGE * len(message.get(IMAGES) or ()) + message["content"]}
 
 
 def _key(message: Message) -> Any:
-    """What must be the same for a message to count as unchanged. Most agents drop a reply's reasoning."""
+    """What must be the same for a message to count as unchanged."""
     calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
     return message["role"], message["content"].strip(), calls, message.get(IMAGES) or ()

@@ -173,6 +173,7 @@ class Runners:
         except (Exception, SystemExit) as error:
             if not (episode.samples and _reached_limit(error)):
                 raise _Failed("".join(traceback.format_exception(error, limit=-6)).rstrip()) from None
+            episode.truncated = True
             episode.reward = 0.0 if cls.gives_reward and episode.reward is None else episode.reward
         finally:
             await context.tools.release()

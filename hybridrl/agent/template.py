@@ -56,14 +56,13 @@ class Template:
     def render(self, messages: Sequence[Message], tools: Tools, prompt: bool = True) -> str:
         if not self._chat.source:
             raise ConfigError("An agent needs a chat template: set actor_rollout_ref.model.custom_chat_template.")
-        for role in {message["role"] for message in messages} - {"user", "assistant"}:
-            if self._turns.opening(role) is None and role != "system":
-                raise ConfigError(
-                    f"The chat template leaves out messages of the role {role}. Set "
-                    "actor_rollout_ref.model.custom_chat_template."
-                )
         more: dict[str, Any] = self._more | ({"tools": tools} if tools else {})
-        text = self._chat.render([self._shown(message) for message in messages], prompt, **more)
+        try:
+            text = self._chat.render([self._shown(message) for message in messages], prompt, **more)
+        except ValueError as error:
+            raise ConfigError(
+                f"An agent's chat is lost: {error} Set actor_rollout_ref.model.custom_chat_template."
+            ) from None
         if not (images := images_of(messages)):
             return text
         if self.processor is None:
@@ -96,8 +95,11 @@ class Template:
         if not found:
             raise ConfigError("The chat template leaves out the assistant's earlier turns.")
         before, closer, after = self._turns.closing(rest, stand_in)
-        last = self.replies.control.get(ids[-1]) or self.tokenizer.decode(ids[-1:])
-        if closer and (last == closer or (ids[-1] in self.replies.control and closer in self._turns.terminators)):
+        written = self.tokenizer.decode(ids[-len(closer) - 1 :])
+        stands_in = ids[-1] in self.replies.control and closer in self._turns.terminators & {
+            *self.replies.control.values()
+        }
+        if closer and (written.endswith(closer) or stands_in):
             # The policy has ended its turn itself. What follows a token is tokenised as it is there.
             return ids + self.encode(closer + after)[len(self.encode(closer)) :]
         return ids + self.encode(before + closer + after)

@@ -14,6 +14,8 @@ Message = dict[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+WEIGHTS = ("weight", "loss_mask", "step_loss_mask")  # A turn with 0 under one of these is not trained on.
 
 _ROLES = {"human": "user", "gpt": "assistant"}
 # ShareGPT's and ms-swift's names for a call and its result, and OpenAI's older one.
@@ -105,6 +107,8 @@ def to_chat(items: Iterable[Any], slots: list[Any] | None = None) -> list[Messag
         if message["role"] in _CALLERS:
             message = _calling_turn(message, number)
             if last["role"] == "assistant":  # What was said with a call, and each further call, is a turn there.
+                if any(last.get(key, 1) != message.get(key, 1) for key in WEIGHTS):
+                    raise ValueError(f"message {number} is part of the turn before it, so it needs the same weight.")
                 calls = [*last.get("tool_calls", ()), *message["tool_calls"]]
                 message = message | chat.pop() | {"tool_calls": calls}
         elif message["role"] in _RESULTS and ("tool_calls" in last or last["role"] == "tool"):
@@ -135,7 +139,10 @@ def _call(item: Any, number: int) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise ValueError(f"a tool call of message {number} needs a 'name', got {reprlib.repr(item)}.")
     what = f"the arguments of {name} in message {number}"
-    arguments = _from_json(function.get("arguments") or function.get("parameters") or {}, what)
+    key = next((key for key in ARGUMENT_KEYS if function.get(key) is not None), None)
+    if key is None and any(function[other] for other in function.keys() - {"name", "id", "type", "index"}):
+        raise ValueError(f"{what} must stand under 'arguments', got {reprlib.repr(function)}.")
+    arguments = _from_json(function.get(key) or {}, what)
     if not isinstance(arguments := {} if arguments is None else arguments, dict):
         raise ValueError(f"{what} must be an object, got {reprlib.repr(arguments)}.")
     return ({"id": item["id"]} if item.get("id") else {}) | tool_call(name, arguments)

@@ -19,7 +19,7 @@ from hybridrl.data.layout import (
     fold,
     look_up,
 )
-from hybridrl.data.messages import Message, to_messages
+from hybridrl.data.messages import ARGUMENT_KEYS, Message, to_messages
 from hybridrl.data.readers import check_record
 from hybridrl.data.readers.cells import missing, nested, parsed, simple, structure, without_null_keys, without_nulls
 
@@ -183,7 +183,7 @@ def _answer(value: Any) -> Any:
 
 def _messages(prompt: Any, origin: str, key: str, slots: list[Any] | None) -> list[Message]:
     try:
-        return to_messages(without_null_keys(prompt, but="arguments"), slots)
+        return to_messages(without_null_keys(prompt, but=ARGUMENT_KEYS), slots)
     except ValueError as error:
         raise column_error(origin, key, str(error)) from error
 

@@ -66,7 +66,7 @@ def stop_token_ids(tokenizer: Any, model_path: str, *, trust_remote_code: bool =
         getattr(config, "eos_token_id", None),
         getattr(config.get_text_config(), "eos_token_id", None),
         generation.get("eos_token_id"),
-        [tokenizer.convert_tokens_to_ids(token) for token in turns_of(chat.chat_template(tokenizer)).stop_tokens],
+        [tokenizer.get_added_vocab().get(token) for token in turns_of(chat.chat_template(tokenizer)).stop_tokens],
     ]
     ids = {token for claim in claims for token in (claim if isinstance(claim, list | tuple) else [claim])}
     return sorted(token for token in tokenizer.get_vocab().values() if token in ids)

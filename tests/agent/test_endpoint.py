@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from hybridrl.agent import Policy
+from hybridrl.agent import EpisodeOver, Policy
 from hybridrl.agent.endpoint import Conversation, Endpoint
 from hybridrl.agent.template import Template
 from hybridrl.config import Config, ConfigError
@@ -191,6 +191,33 @@ async def test_an_untrained_reply_is_context_and_another_temperature_is_another_
             await script.policy.chat(HI, **options)
 
 
+@in_a_loop
+async def test_anthropics_tool_runner_gives_one_sample():
+    @anthropic.beta_async_tool
+    async def patch(input: str) -> str:
+        """Apply it."""
+        return "Patched"
+
+    async with served(CALL, "Done<|im_end|>") as script:
+        await script.anthropic.beta.messages.tool_runner(
+            model="p", max_tokens=300, tools=[patch], messages=HI
+        ).until_done()
+        assert script.trained() == [CALL + "Done<|im_end|>"] and "Patched" in script.prompt()
+
+
+@in_a_loop
+async def test_an_echo_continues_the_reply_whose_reasoning_it_has():
+    script = Script(*(f"<think>{thought}</think>Yes<|im_end|>" for thought in ("AAA", "BBB", "CCC")))
+    first, _ = [await script.policy.chat(HI) for _ in range(2)]
+    await script.policy.chat([*HI, first.message, *HI])
+    assert "AAA" in script.prompt() and len(script.trained()) == 2
+    await script.policy.chat([*HI, first.message | {"reasoning_content": "Edited"}, *HI])
+    assert "Edited" in script.prompt() and len(script.trained()) == 3
+    with pytest.raises(EpisodeOver):
+        await script.policy.chat(says("a" * 900), train=False)
+    assert not script.policy.episode.truncated
+
+
 def says(content):
     return [{"role": "user", "content": content}]
 
@@ -200,7 +227,7 @@ def says(content):
     [
         ("chat/completions", {"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"messages": says([{"type": "image_url", "image_url": {"url": "/a.png"}}])}, "base64"),
-        ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "needs a 'name'"),
+        ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [{}]}, *HI]}, "needs a 'name'"),
         ("messages", {"messages": HI, "tool_choice": {"type": "any"}}, "tool_choice.type"),
         ("messages", {"messages": [*HI, {"role": "assistant", "content": "A"}]}, "cannot be begun"),
         ("messages", {"messages": says([{"type": "tool_result"}])}, "'tool_use_id' is missing"),

@@ -91,7 +91,7 @@ def test_a_loop_s_tasks_mix_with_a_file_under_that_file_s_column_names(envs, pat
     ("loop", "arguments", "message"),
     [
         ("plain", {}, r"plain makes no tasks of its own\. Set data\.train_files"),
-        ("sayings", {"kinds": 1}, r"no training task beyond its 1 for validation\. Lower data\.val_max_samples"),
+        ("sayings", {"kinds": 1}, r"no training task beyond its 1 for validation\. Let it make a wider range"),
         ("sayings", {"knds": 1}, r"loop_args\.sayings: .*'knds'\. It takes: kinds"),
         ("saying", {}, "Did you mean sayings"),
         ("gym", {"env": "Nothing-v0"}, r"loop_args\.gym\.env: .*Nothing"),

@@ -126,6 +126,10 @@ def test_a_malformed_call_gets_a_message_stays_in_the_text_and_spoils_no_other()
     assert reply.text == broken and "cannot be read" in reply.tool_calls[0].error and reply.tool_calls[1] == FIND
     assert read("qwen2_5", "<tool_call>look-up(1)</tool_call>").tool_calls[0].error
     assert read("llama3_1", '{"name": "Ada", "age": 36}').tool_calls == []
+    unclosed = call_text("qwen3_coder", query="q", limit=3).replace("</parameter>", "", 1)
+    assert "query is not closed" in read("qwen3_coder", unclosed).tool_calls[0].error
+    assert read("qwen3_coder", "Use <function=look-up> so:" + call_text("qwen3_coder", query="q")).tool_calls == [FIND]
+    assert read("qwen2_5", f"Sure. <think>{call_text('qwen2_5', query='q')}</think>No").tool_calls == []
     cut = encode("glm4_7", "<tool_call>look-up<arg_key>query</arg_key><arg_value>q</arg_value>")
     assert (
         "cut off" in ReplyReader(chat_template(tokenizer_for("glm4_7"))).read(cut, TOOLS, [], True).tool_calls[0].error

@@ -28,6 +28,7 @@ _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 413: "requ
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search")  # Anthropic's servers would run these tools.
 # Claude Code puts this among its instructions, with a checksum that would make every request a new history.
 _BILLING = "x-anthropic-billing-header"
+_NO_THREADS = "threads are not kept, so send the whole history."
 
 
 class _ToolChoice(BaseModel):
@@ -46,12 +47,13 @@ class MessagesRequest(Request):
     output_config: _OutputConfig | None = None
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Stops | None = None
+    thread: Json | None = None
 
     def question(self, stored: dict[str, list[Json]]) -> Question:
+        if self.thread:
+            raise ValueError(_NO_THREADS)
         texts = [block["text"] for block in _blocks(self.system) if not block["text"].startswith(_BILLING)]
         messages = [message("system", texts, "\n\n"), *(m for given in self.messages for m in _messages(given))]
-        if messages[-1]["role"] == "assistant":
-            raise ValueError("the last message is the assistant's, but a reply cannot be begun for the policy.")
         offered = [] if self.tool_choice and self.tool_choice.type == "none" else self.tools or []
         tools = [_tool(tool) for tool in offered if not str(tool.get("type")).startswith(_HOSTED)]
         stops = list(filter(None, self.stop_sequences or []))
@@ -62,7 +64,9 @@ class MessagesRequest(Request):
 
     @staticmethod
     def error(status: int, code: str, message: str) -> Json:
-        return {"type": "error", "error": {"type": _ERRORS.get(status, "api_error"), "message": message}}
+        # At this code, the SDK's tool runner goes over to sending whole histories.
+        more = {"details": {"error_code": "thread_unsupported_request"}} if message.endswith(_NO_THREADS) else {}
+        return {"type": "error", "error": {"type": _ERRORS.get(status, "api_error"), "message": message} | more}
 
 
 def _tool(tool: Json) -> Json:

@@ -40,7 +40,7 @@ class Request(BaseModel):
     model: str = MODEL
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     named_events: ClassVar[bool] = True  # Whether each event of a stream has its type on a line of its own.
 
     def question(self, stored: dict[str, list[Json]]) -> Question:
@@ -56,7 +56,10 @@ class Request(BaseModel):
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
     def _asking(self, messages: list[Message], tools: list[Json] | None, **more: Any) -> Question:
-        sampling: Json = {"temperature": self.temperature, "top_p": self.top_p, "train": self.model != UNTRAINED}
+        if messages and messages[-1].get("role") == "assistant":
+            raise ValueError("the last message is the assistant's, but a reply cannot be begun for the policy.")
+        temperature = 0.0 if self.top_p == 0 else self.temperature
+        sampling: Json = {"temperature": temperature, "top_p": self.top_p or None, "train": self.model != UNTRAINED}
         return Question(messages, tools or None, **sampling, **more)
 
 

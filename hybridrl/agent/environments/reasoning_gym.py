@@ -76,9 +76,15 @@ class ReasoningGymLoop(AgentLoop):
 
 def score(name: str, kwargs: str, answer: str, entry: str) -> float:
     generator, guards = _scorer(name, kwargs)
-    if not all(inert(answer) for inert in guards):
+    task = ast.literal_eval(entry)
+    if answer != task["answer"] and not all(inert(answer) for inert in guards):
         return 0.0
-    return float(generator.score_answer(answer, ast.literal_eval(entry)))
+    try:
+        return float(generator.score_answer(answer, task))
+    except Exception:  # Some scorers raise on an answer of another form, which is a wrong one.
+        if isinstance(task["answer"], str):
+            generator.score_answer(task["answer"], task)  # Unless they raise on any.
+        return 0.0
 
 
 @functools.cache

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hybridrl.data.messages import ARGUMENT_KEYS
+
 Calls = Iterator[tuple[str, Any]]
 CallReader = Callable[[str], Calls]
 
@@ -46,7 +48,7 @@ def json_objects(text: str) -> Calls:
         for call in value if isinstance(value, list) else [value]:
             if not isinstance(call, dict) or not isinstance(call.get("name"), str):
                 raise ValueError("it has no name")
-            yield call["name"], next((call[key] for key in ("arguments", "parameters", "args") if key in call), None)
+            yield call["name"], next((call[key] for key in ARGUMENT_KEYS if key in call), None)
         at = _expect("[;,]?", text, at, "").end()
 
 
@@ -76,6 +78,8 @@ def tagged(head: str, key: str, value_end: str, tail: str) -> CallReader:
             named = _expect(head, text, at, "a tool's name")
             at, arguments = named.end(), {}
             while found := argument.match(text, at):
+                if re.search(key, found["value"]):
+                    raise ValueError(f"the argument {found[1]} is not closed")
                 is_string = found.groupdict().get("string")
                 convert: Any = {"true": str, "false": literal, None: Untyped}[is_string]
                 at, arguments[found[1].strip()] = found.end(), convert(found["value"])

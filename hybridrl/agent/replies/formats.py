@@ -9,7 +9,7 @@ from hybridrl.runtime.registry import Registry
 
 ResponseTemplate = dict[str, Any]
 _VERBATIM = {"content": "text", "content_args": {"strip": False}, "repeats": True}
-_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
+_JSON_STRING = r'(?<!\\)"(?:[^"\\]|\\.)*+"'
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Syntax:
         In a `partial` reply a call never ends, since a piece of it does not tell whether a string is open.
         """
         begin, end = map(re.escape, self.thought)
-        # Later in a reply, only a whole thought on lines of its own is more than a mention.
-        later = rf"(?<=\n)(?={begin}.*?{end})"
+        # Later in a reply, only a whole thought is more than a mention.
+        later = rf"(?={begin}.+?{end})"
         fields: dict[str, Any] = {"content": _VERBATIM | ({"close_pattern": self.markup} if self.markup else {})}
         if thoughts_apart or self.header:
             opening = self.header or rf"\A\s*(?:{begin}|(?={end}))|{later}{begin}"
@@ -94,7 +94,7 @@ _ASSISTANT = r"(?:<\|start\|>assistant)?"
 _CHANNEL = r"<\|channel\|>\w+"
 _CONTENT_TYPE = r"(?:\s*(?:<\|constrain\|>)?\w{1,16})?\s*<\|message\|>"
 _FUNCTIONS = Syntax(
-    rf"(?:<tool_call>\s*)?(?=<function={NAME}>)",
+    rf"(?:<tool_call>\s*)?(?=<function={NAME}>\s*(?:<parameter=|</function>))",
     tagged(r"<function=([^>]*)>", r"<parameter=([^>]*)>\n?", r"\n?</parameter>", "</function>"),
     "</tool_call>",
     after=r"</function>\s*",

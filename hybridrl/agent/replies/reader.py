@@ -156,6 +156,8 @@ class ReplyReader:
         self, ids: Sequence[int], tools: Tools, prompt_ids: Sequence[int] | None, cut: bool = False, **options: Any
     ) -> ParsedReply:
         text, reading = self.decode(ids), self.begin(tools, prompt_ids or [], **options)
+        for stop in self._stops if isinstance(self._form, Syntax) else ():  # The tokenizer may lack it as a token.
+            text = text.rstrip().removesuffix(stop)
         if isinstance(self._form, Syntax) and not self._form.header:
             opening, end = self._form.thought
             if prompt_ids is None and end in text and opening not in text.partition(end)[0]:

@@ -45,6 +45,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
         self.tokenizer, self._variables = tokenizer, dict(variables)
+        self._dropped_roles: dict[str, bool] = {}
         self.source = str(variables.get("chat_template") or tokenizer.chat_template or "")
 
     def render(self, messages: Sequence[Message], prompt: bool = False, images: bool = False, **more: Any) -> str:
@@ -54,11 +55,31 @@ class ChatTemplate:
     def sample(self, *messages: Message, prompt: bool = False) -> str:
         """The rendering of a sample chat; empty if the template refuses it."""
         with suppress(ValueError):
-            return self._try(*self.shown(messages), parts=False, prompt=prompt)
+            return self._try(*self._adapted(messages), parts=False, prompt=prompt)
         return ""
+
+    def sample_of(self, role: str, text: str) -> str:
+        """A prompt that ends in a message of this role."""
+        before = {"user": [], "system": [], "tool": [USER, CALL if self.call_form else REPLY]}.get(role, [USER, REPLY])
+        return self.sample(*before, {"role": role, "content": text}, prompt=True)
+
+    def _drops(self, role: str) -> bool:
+        """A template that refuses the role says so itself."""
+        if role not in self._dropped_roles:
+            system = _SYSTEM | {"content": RESULT}
+            text = self.sample(system, USER) if role == "system" else self.sample_of(role, RESULT)
+            self._dropped_roles[role] = bool(text) and RESULT not in text
+        return self._dropped_roles[role]
 
     def shown(self, messages: Sequence[Message], images: bool = False) -> list[Message]:
         """The messages as `apply_chat_template` must get them."""
+        shown = self._adapted(messages, images)
+        for role in {message["role"] for message in messages if message["content"]} - {"user", "assistant"}:
+            if self._drops(role):
+                raise ValueError(f"the chat template leaves out messages of the role {role}.")
+        return shown
+
+    def _adapted(self, messages: Sequence[Message], images: bool = False) -> list[Message]:
         shown = [self._with_thought(m) if m["role"] == "assistant" else m for m in messages]
         if any("tool_calls" in message for message in shown):
             if self.call_form is None:

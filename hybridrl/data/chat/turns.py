@@ -1,12 +1,13 @@
 """Where a template begins and ends the assistant's turn, and a turn as the model would write it."""
 
+import json
 import re
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from hybridrl.data.chat.template import ANSWER, ARGUMENT, ASKED, CALL, REPLY, RESULT, SAID, USER, ChatTemplate
+from hybridrl.data.chat.template import ANSWER, ARGUMENT, ASKED, CALL, REPLY, RESULT, SAID, THOUGHT, USER, ChatTemplate
 from hybridrl.data.chat.thoughts import EMPTY_THOUGHT, PREFILL, framed, split_thought, without_thought
-from hybridrl.data.messages import IMAGE, Message, common_length
+from hybridrl.data.messages import IMAGE, REASONING, Message, common_length
 
 _TWO_CALLS = CALL | {"tool_calls": CALL["tool_calls"] * 2}
 
@@ -25,9 +26,9 @@ class Turns:
         self.opening = lru_cache(maxsize=64)(self._opening)
 
     def _tags(self, text: str) -> list[re.Match[str]]:
-        """The added tokens in a text."""
+        """The added tokens in a text, and what looks like one: a base model may have been given another's template."""
         present = sorted((token for token in self._added if token in text), key=len, reverse=True)
-        return list(re.finditer("|".join(map(re.escape, present)), text)) if present else []
+        return list(re.finditer("|".join([*map(re.escape, present), r"<[^<>\s=]+>"]), text))
 
     def _leading_tags(self, text: str) -> list[str]:
         run: list[str] = []
@@ -68,6 +69,12 @@ class Turns:
         """gpt-oss's template, for one, writes another token once a turn is no longer the last."""
         gap = self.gap("user")
         return self.reply_end.token if self.reply_end.token in gap else "".join(self._leading_tags(gap)[:1])
+
+    @cached_property
+    def false_end(self) -> str:
+        """That token, if it also stands within a turn, where generation cannot stop at it."""
+        inside = self.written(REPLY | {REASONING: THOUGHT}).removesuffix(self.reply_end.token)
+        return self._earlier_end if self._earlier_end in inside else ""
 
     @cached_property
     def _call_tail(self) -> str:
@@ -116,14 +123,13 @@ class Turns:
     @cached_property
     def _call_tags(self) -> set[str]:
         def tags(message: Message) -> set[str]:
-            return {tag[0] for tag in self._tags(self.written(message))}
+            return {tag[0] for tag in self._tags(self.written(message)) if tag[0] in self._added}
 
         return tags(CALL | {"tool_calls": [_without_arguments(CALL["tool_calls"][0])]}) - tags(REPLY) - self.closers
 
     def _opening(self, role: str, blank: str = "") -> str | None:
         """What follows the text of a message that ends in `blank`, up to where the model writes; None if it is lost."""
-        before = {"user": [], "system": [], "tool": [USER, CALL if self.template.call_form else REPLY]}
-        text = self._sample(*before.get(role, [USER, REPLY]), {"role": role, "content": RESULT + blank}, prompt=True)
+        text = self.template.sample_of(role, RESULT + blank)
         return text.partition(RESULT)[2] if RESULT in text else None
 
     def lead(self, role: str, blank: str = "") -> str:
@@ -170,7 +176,7 @@ class Turns:
         """What the model would write after `lead` for this turn, as far as the template can say."""
         (thought, text), frame = split_thought(message), self.template.thought_frame
         apart = "tool_calls" in message and bool(text.strip()) and self.misplaces_text
-        if not apart and (_holds_thought(turn := self._as_last(message, tools), thought) or not frame):
+        if not apart and (_holds_thought(turn := self._as_last(message, tools), message) or not frame):
             return turn
         rest = self._as_last(without_thought(message) | ({"content": ""} if apart else {}), tools)
         if not (thought and frame):
@@ -178,20 +184,22 @@ class Turns:
         return framed(message, frame) + (text if apart else "") + EMPTY_THOUGHT.sub("", rest)
 
     def _as_last(self, message: Message, tools: object) -> str:
-        text = self.template.render([USER, message], tools=tools or None).partition(ASKED)[2]
+        text = self.template.render([USER, message], tools=tools) if tools else self._sample(USER, message)
+        text = text.partition(ASKED)[2]
         text = text[common_length(text, self.lead("user")) :]
         end, omitted = self.end_of(text, message)
         return text[:end] + omitted
 
     def lost(self, turn: str, message: Message) -> str | None:
         """Which part of a message its rendering lacks."""
-        thought, text = split_thought(message)
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         if len(names) > 1 and not self.takes_parallel_calls:
             return "calls after the first"
         if names and not all(part in turn for part in (*names, *self._call_tags)):
             return "tool calls"
-        return "text" if not holds(turn, text) else None if _holds_thought(turn, thought) else "reasoning"
+        if not _holds_thought(turn, message):
+            return "reasoning"
+        return None if _holds_apart(turn, split_thought(message)[1], message) else "text"
 
 
 @lru_cache(maxsize=16)
@@ -207,9 +215,19 @@ def holds(rendered: str, text: str) -> bool:
     return all("".join(piece.split()) in squeezed for piece in text.split(IMAGE))
 
 
-def _holds_thought(turn: str, thought: str) -> bool:
+def _holds_apart(turn: str, part: str, message: Message) -> bool:
+    """A short thought may stand in the text as well, and a short text among the arguments."""
+    if not (part := part.strip()) or part not in turn:
+        return holds(turn, part)
+    values = (value for call in message.get("tool_calls", ()) for value in call["function"]["arguments"].values())
+    plain = [value for value in values if isinstance(value, str) and json.dumps(part)[1:-1] == part and "'" not in part]
+    return turn.count(part) >= sum(text.count(part) for text in (*split_thought(message), *plain))
+
+
+def _holds_thought(turn: str, message: Message) -> bool:
     """After an empty thought it would be text."""
-    return not thought or (holds(turn, thought) and not EMPTY_THOUGHT.match(turn))
+    thought = split_thought(message)[0]
+    return not thought or (_holds_apart(turn, thought, message) and not EMPTY_THOUGHT.match(turn))
 
 
 def _without_arguments(call: Message) -> Message:

@@ -24,11 +24,11 @@ def without_nulls(record: dict[str, Any], origin: str) -> dict[str, Any]:
     return {name: _clean(value, origin, name, 1) for name, value in record.items() if not _is_null(value)}
 
 
-def without_null_keys(value: Any, but: str | None = None) -> Any:
-    """For where a null only fills the place of a key that other rows have. What lies under the key `but` stays."""
+def without_null_keys(value: Any, but: Container[str] = ()) -> Any:
+    """For where a null only fills the place of a key that other rows have. What lies under the keys `but` stays."""
     if isinstance(value, dict):
         kept = ((key, item) for key, item in value.items() if item is not None)
-        return {key: item if key == but else without_null_keys(item, but) for key, item in kept}
+        return {key: item if key in but else without_null_keys(item, but) for key, item in kept}
     return [without_null_keys(item, but) for item in value] if isinstance(value, list) else value
 
 

@@ -9,7 +9,7 @@ from hybridrl.config.sections.examples import DPODataConfig, ExamplesConfig, SFT
 from hybridrl.data.errors import DataError, column_error
 from hybridrl.data.images import RowImage, is_about_images, read_images
 from hybridrl.data.layout import CHAT_COLUMNS, PROMPT_COLUMNS, SYSTEM_COLUMNS, find_column
-from hybridrl.data.messages import Message, common_length, from_pairs, to_chat, to_messages
+from hybridrl.data.messages import ARGUMENT_KEYS, Message, common_length, from_pairs, to_chat, to_messages
 from hybridrl.data.readers.cells import missing, nested, simple, structure, without_null_keys, without_nulls
 
 # The columns that need no key, in the order in which they are tried.
@@ -44,7 +44,7 @@ class _Row:
         self._names = dict.fromkeys(map(str, raw))
         tools = self.first(config.tools_key)  # In a schema a null is a value.
         self.values |= {
-            name: without_null_keys(value, but="arguments") for name, value in self.values.items() if name != tools
+            name: without_null_keys(value, but=ARGUMENT_KEYS) for name, value in self.values.items() if name != tools
         }
         self.slots: list[Any] | None = [] if takes_images else None
 

@@ -1,6 +1,7 @@
 """A chat as the template renders it, with whatever that drops of a trained turn put back, and where those turns lie."""
 
 import itertools
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,8 @@ from hybridrl.data.chat.template import ChatTemplate
 from hybridrl.data.chat.thoughts import split_thought, without_thought
 from hybridrl.data.chat.turns import Turns, turns_of
 from hybridrl.data.errors import DataError
-from hybridrl.data.messages import Message, common_length
+from hybridrl.data.messages import WEIGHTS, Message, common_length
 
-_WEIGHTS = ("weight", "loss_mask", "step_loss_mask")
 _MARK = re.compile(r"Zq9(Begin|End)(\d+)Z")
 
 Span = tuple[int, int]
@@ -27,10 +27,10 @@ class RenderedChat(NamedTuple):
 def is_trained(message: Message) -> bool:
     if message["role"] != "assistant":
         return False
-    for key in _WEIGHTS:
+    for key in WEIGHTS:
         if message.get(key, 1) not in (0, 1):
             raise DataError(f"a turn is trained on or it is not, so its {key} must be 0 or 1, not {message[key]!r}.")
-    return all(message.get(key, 1) for key in _WEIGHTS)
+    return all(message.get(key, 1) for key in WEIGHTS)
 
 
 def rendered(
@@ -53,15 +53,17 @@ def rendered(
         run = list(group)
         if not (assistants and any(trained[i] for i in run)):
             continue
-        if not all(trained[i] for i in run):
-            raise DataError(f"the assistant has several turns in a row from message {run[0] + 1}, but not one weight.")
         before = max((i for i in places if i < run[0]), default=None)
         low = places[before][1] if before is not None else 0
         high = min((begin for i, (begin, _) in places.items() if i != before and begin >= low), default=len(whole))
-        stretch, led, start, used = _turn(turns, chat, run, before, whole[low:high], more.get("tools"))
+        stretch, led, start, used = _turn(turns, chat, run, trained, before, whole[low:high], more.get("tools"))
         text += whole[done:low]
-        spans += [(len(text) + a, len(text) + b) for a, b in _without_joints(turns, stretch, start, len(run))]
-        reach.append((len(text) + led, len(text) + len(stretch) + len(_edges(whole[low + used : high])[0])))
+        own = (
+            _in_a_row(turns, stretch, start, {i: chat[i] for i in run}, trained) if run[1:] else [(start, len(stretch))]
+        )
+        spans += [(len(text) + a, len(text) + b) for a, b in own]
+        led = led if trained[run[0]] else own[0][0]
+        reach.append((len(text) + led, len(text) + len(stretch) + _closing_length(template, whole[low + used : high])))
         text, done = text + stretch, low + used
     text += whole[done:]
     every_turn = sum(trained) == sum(message["role"] == "assistant" for message in chat[first:])
@@ -69,7 +71,13 @@ def rendered(
 
 
 def _turn(
-    turns: Turns, chat: Sequence[Message], run: list[int], before: int | None, text: str, tools: Any
+    turns: Turns,
+    chat: Sequence[Message],
+    run: list[int],
+    trained: list[bool],
+    before: int | None,
+    text: str,
+    tools: Any,
 ) -> tuple[str, int, int, int]:
     """`text` lies between two messages that are not the assistant's.
 
@@ -90,21 +98,34 @@ def _turn(
     stretch = text[: start + length] + omitted
     if len(run) == 1 and before is not None and turns.lost(stretch[len(lead) :], chat[run[0]]):
         stretch = lead + turns.written(chat[run[0]], tools)
+    if turns.false_end and stretch.endswith(turns.false_end):
+        stretch = stretch.removesuffix(turns.false_end) + turns.reply_end.token
     for i in run:
-        if part := turns.lost(stretch[common_length(stretch, lead) :], chat[i]):
+        if part := trained[i] and turns.lost(stretch[common_length(stretch, lead) :], chat[i]):
             raise DataError(f"the chat template leaves out the {part} of message {i + 1}, which would not be learned.")
     begin = start_in(stretch)
     return stretch, len(lead) if begin == len(opening or "") else begin, begin, start + length
 
 
-def _without_joints(turns: Turns, text: str, start: int, count: int) -> list[Span]:
-    """Between turns that follow each other, the opening of the next is not the model's."""
-    end, ends = len(text), "|".join(map(re.escape, turns.closers))
-    if count == 1 or not (ends and turns.header):
-        return [(start, end)]
-    joints = re.compile(rf"(?:{ends})(\s*{re.escape(turns.header)})").finditer(text, start)
-    edges = [start, *(edge for joint in joints for edge in joint.span(1)), end]
-    return list(zip(edges[::2], edges[1::2], strict=True))
+def _closing_length(template: ChatTemplate, after: str) -> int:
+    """Of the white space after a turn, or of all if only the end of the text follows."""
+    return len(after) if after.strip() == template.tokenizer.eos_token else len(_edges(after)[0])
+
+
+def _in_a_row(turns: Turns, text: str, start: int, run: dict[int, Message], trained: list[bool]) -> list[Span]:
+    """Turns that follow each other. The opening of the next is not the model's, and some templates write none."""
+    ends = "|".join(map(re.escape, turns.closers))
+    joints = re.compile(rf"(?:{ends})(\s*{re.escape(turns.header)})" if ends and turns.header else "$^")
+    edges = [start, *(edge for joint in joints.finditer(text, start) for edge in joint.span(1)), len(text)]
+    spans = list(zip(edges[::2], edges[1::2], strict=True))
+    if len(spans) == len(run):
+        return [span for span, i in zip(spans, run, strict=True) if trained[i]]
+    for i in itertools.takewhile(lambda i: not trained[i], run):
+        said = split_thought(run[i])[1].strip()
+        start = max(start, text.find(said, start)) + len(said)
+    if not all(itertools.dropwhile(operator.not_, (trained[i] for i in run))):
+        raise DataError(f"the chat template joins the turns from message {min(run) + 1} on, whose weights differ.")
+    return [(max(a, start), b) for a, b in spans if b > start]
 
 
 def _located(render: Callable[[Sequence[Message]], str], chat: Sequence[Message]) -> tuple[str, dict[int, Span]]:

@@ -44,6 +44,11 @@ def test_the_reference_answer_scores_as_in_the_package(name):
         assert adapter.score(name, "{}", answer, text) == generator.score_answer(answer, original)
 
 
+@pytest.mark.parametrize(("name", "answer"), [("prime_factorization", "no"), ("boxnet", "42"), ("game_of_life", "{}")])
+def test_an_answer_on_which_the_scorer_raises_is_wrong(name, answer):
+    assert adapter.score(name, "{}", answer, next(entries(name, {}, 0))) == 0
+
+
 def test_every_task_repeats_in_another_process():
     program = f"""
 from hybridrl.agent.environments.reasoning_gym import ReasoningGymLoop

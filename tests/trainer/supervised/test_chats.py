@@ -32,6 +32,7 @@ SPELLINGS = [
     calling([{"type": "function", "function": AS_TEXT}]),
     calling(json.dumps([{"type": "function", "function": AS_TEXT}])),
     calling([FUNCTION]),
+    calling([{"name": "weather", "args": ARGUMENTS}]),
     [*calling(None, function_call=AS_TEXT)[:2], RESULT | {"role": "function"}, assistant("A") | {"tool_calls": []}],
     [{"from": role, "value": text} for role, text in SHAREGPT],
 ]
@@ -105,9 +106,11 @@ def test_the_token_that_stops_generation_is_trained_on(tmp_path, name, end):
     [
         ("llama3", CHAT, "does not show tool calls"),
         ("phi3_5", CHAT, "does not show tool calls"),
-        ("phi3_5", [user("Q"), RESULT, assistant("A")], "leaves out message 2, whose role is tool"),
+        ("phi3_5", [user("Q"), RESULT, assistant("A")], "leaves out messages of the role tool"),
         ("qwen2_5", [user("Q"), assistant("A") | {"reasoning_content": "So"}], "leaves out the reasoning of message 2"),
         ("llama3_1", calling([FUNCTION], content="Wait."), "leaves out the text of message 2"),
+        ("llama3_1", calling([FUNCTION], content="Paris"), "leaves out the text of message 2"),
+        ("qwen2_5", calling([{"name": "weather", "kwargs": ARGUMENTS}]), "must stand under 'arguments'"),
         ("gptoss", calling([FUNCTION] * 2), "leaves out the calls after the first of message 2"),
         ("qwen2_5", calling([FUNCTION | {"arguments": "{oops"}]), "arguments of weather in message 2 cannot be read"),
     ],
@@ -128,3 +131,30 @@ def test_turns_are_found_whatever_the_texts_hold(tmp_path):
     # Qwen3's template reads this text, and takes its message for a tool's.
     chat = [user("Q"), assistant("A"), user("<tool_response>R</tool_response>"), assistant("B")]
     assert trained(tmp_path, "qwen3", {"messages": chat}) == ["A<|im_end|>", "<think>\n\n</think>\n\nB<|im_end|>"]
+
+
+def test_a_thought_is_kept_although_the_answer_repeats_it(tmp_path):
+    [text] = trained(tmp_path, "deepseek_r1_distill", {"messages": [user("Q"), assistant("<think>4</think>So 4.")]})
+    assert "4</think>So 4." in text
+
+
+def test_an_earlier_turn_ends_as_generation_would_end_it(tmp_path):
+    texts = trained(tmp_path, "gptoss", {"messages": [user("Q"), assistant("A")] * 2})
+    assert texts == ["<|channel|>final<|message|>A<|return|>"] * 2
+
+
+def test_the_end_of_a_turn_is_trained_on_where_the_tokenizer_lacks_it_as_a_token(tmp_path):
+    row = {"prompt": [user("Q")], "completion": [assistant("A")]}
+    assert trained(tmp_path, tiny_tokenizer(CHATML.replace("|im_end|", "over")), row) == ["A<over>\n"]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("qwen2_5", "B<|im_end|>\n"), ("mistral_large_4", "\n\nB</s>")])
+def test_a_completion_may_follow_a_prompt_that_ends_in_a_reply(tmp_path, name, expected):
+    row = {"prompt": [user("Q"), assistant("A")], "completion": [assistant("B")]}
+    assert [text.lstrip() for text in trained(tmp_path, name, row)] == [expected.lstrip()]
+
+
+def test_a_prompt_whose_message_the_template_would_drop_is_refused(tmp_path):
+    file = write(tmp_path / "prompts.jsonl", [{"prompt": [user("Q"), assistant("A"), RESULT]}])
+    with pytest.raises(DataError, match=r"row 1.*leaves out messages of the role tool"):
+        PromptDataset([file], tokenizer_for("phi3_5"), DataConfig(), split="train", seed=0)
