@@ -210,6 +210,7 @@ def test_code_written_for_verl_trains_with_only_its_imports_changed(tmp_path, mo
     settings = f"""
         algorithm.adv_estimator=over_worst +algorithm.stretch=4 ++algorithm.shift=0.25 trainer.total_training_steps=1
         +custom_reward_function.reward_kwargs.bonus=0.5 rollout.multi_turn.enable=true data.max_response_length=64
+        rollout.multi_turn.format=hermes
         rollout.multi_turn.tool_config_path={tmp_path}/tools.yaml rollout.multi_turn.max_assistant_turns=2
         rollout.stop=['</tool_call>'] data.max_prompt_length=256
     """.split()
