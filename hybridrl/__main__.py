@@ -13,6 +13,7 @@ COMMANDS = {
     "train": ("trainer.main_ppo", "Train by reinforcement learning. With no data, it runs the quick start."),
     "sft": ("trainer.main_sft", "Fine-tune on chats, prompts with replies, or plain text."),
     "dpo": ("trainer.main_dpo", "Train on pairs of a chosen and a rejected reply."),
+    "rm": ("trainer.main_rm", "Train a reward model on such pairs."),
     "curate": ("trainer.main_curate", "Clean a set of prompts, and keep the best."),
     "generate": ("trainer.main_generation", "Write a model's responses to a file of prompts."),
     "eval": ("trainer.main_eval", "Score a file of responses."),
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return print(USAGE)
     if name in ("-V", "--version"):
         return print(f"hybridrl {__version__}")
-    if "=" in name or name.startswith(("--config-", "-c", "--keys")):
+    if "=" in name or name.startswith(("--config-", "-c", "--keys", "--cfg", "-m", "--multirun")):
         name, arguments = "train", [name, *arguments]
     if name not in COMMANDS:
         sys.exit(f"error: There is no command {name!r}.{did_you_mean(name, COMMANDS)} Choices: {', '.join(COMMANDS)}.")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,9 +130,9 @@ class Loops:
 
 
 class Catalog(Loops):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tools: Sequence[Any] = ()) -> None:
         super().__init__(config)
-        self.toolbox = Toolbox(config.actor_rollout_ref.rollout.multi_turn)
+        self.toolbox = Toolbox(config.actor_rollout_ref.rollout.multi_turn, tools)
 
     def close(self) -> None:
         self.toolbox.close()

@@ -87,13 +87,14 @@ class Runners:
         loops: Mapping[str, bytes | str],
         formats: Mapping[str, bytes | str],
         servers: Mapping[str, Sequence[Access]],
+        tools: Sequence[Any] = (),
     ) -> None:
         """`loops` and `formats` are the driver's registries, and `servers` are those of the auxiliary models."""
         TOOL_FORMATS.restore(formats)
         AGENT_LOOPS.restore(loops, replace=True)
         rollout = config.actor_rollout_ref.rollout
         self._config, self._agent, self._patience = config, rollout.agent, rollout.multi_turn.tool_timeout
-        self._batcher, self._catalog = batcher, Catalog(config)
+        self._batcher, self._catalog = batcher, Catalog(config, tools)
         self._auxiliary = {name: ChatClient(model, servers[name]) for name, model in auxiliary_models(rollout).items()}
         self._running: set[asyncio.Future[Episode]] = set()
         self._template = Template.of_run(config, tokenizer, processor)

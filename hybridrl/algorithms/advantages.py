@@ -89,6 +89,12 @@ def _discounted_sums(values: Tensor, mask: Tensor, discount: float) -> Tensor:
     return sums.T.contiguous()
 
 
+@register_adv_est("zero")
+def zero(token_level_rewards: Tensor) -> Estimate:
+    """For a loss that reads no advantages, as in distillation alone."""
+    return torch.zeros_like(token_level_rewards), torch.zeros_like(token_level_rewards)
+
+
 @register_adv_est("gae")
 def gae(token_level_rewards: Tensor, values: Tensor, response_mask: Tensor, gamma: float, lam: float) -> Estimate:
     """GAE (arXiv:1506.02438): A_t = whiten(sum_k (gamma lam)^k d_{t+k}), with d_t = r_t + gamma V_{t+1} - V_t."""

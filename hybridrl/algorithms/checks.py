@@ -131,7 +131,7 @@ def _check_rewards(algorithm: AlgoConfig, max_response_length: int | None) -> No
 def _check_rollout_correction(correction: RolloutCorrectionConfig) -> None:
     weight_bounds(correction)
     rejection_rules(correction)
-    if correction.bypass_mode and (correction.rollout_is or correction.rollout_rs):
+    if correction.bypass_mode and ((correction.rollout_is and not correction.is_reinforce) or correction.rollout_rs):
         raise ConfigError(
             "algorithm.rollout_correction.bypass_mode takes the rollout for the old policy, which leaves no gap for "
             "algorithm.rollout_correction.rollout_is or rollout_rs to measure. Use one or the other."

@@ -60,6 +60,15 @@ class RolloutCorrectionConfig(Section):
         None, "One bound for all rules, or one each, comma-separated. A `k1` rule takes `low_high`."
     )
     bypass_mode: bool = option(False, "Take the rollout's log-probs as the old policy's, which saves a forward pass.")
+    loss_type: str = option(
+        "ppo_clip",
+        "Under `bypass_mode`, `reinforce` is that loss, with each update's own `rollout_is` weights.",
+        choices=("ppo_clip", "reinforce"),
+    )
+
+    @property
+    def is_reinforce(self) -> bool:
+        return self.bypass_mode and self.loss_type == "reinforce"
 
 
 @dataclass

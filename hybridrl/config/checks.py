@@ -2,13 +2,15 @@
 
 import os
 import re
+from typing import Any
 from urllib.parse import urlsplit
 
 from hybridrl import algorithms
 from hybridrl.algorithms.sampling import strategy_name
 from hybridrl.config.asynchrony import groups_kept, resolve_asynchrony
 from hybridrl.config.plan import trained_roles, workers_on_own_pools
-from hybridrl.config.sections.entries import auxiliary_models, task_sets
+from hybridrl.config.sections.distillation import TeacherConfig
+from hybridrl.config.sections.entries import auxiliary_models, task_sets, teachers
 from hybridrl.config.sections.model import UpdateConfig
 from hybridrl.config.sections.run import RunSections
 from hybridrl.errors import ConfigError
@@ -24,7 +26,7 @@ def check(config: RunSections) -> None:
         raise ConfigError("Set actor_rollout_ref.model.path to a Hugging Face model: a name on the hub, or a folder.")
     if reward_model.enable and not reward_model.model.path:
         raise ConfigError("reward_model.enable needs reward_model.model.path.")
-    if not reward_model.enable and config.reward.effective_rule_weight == 0:
+    if not reward_model.enable and config.reward.effective_rule_weight == 0 and not config.distillation.alone:
         raise ConfigError("reward.rule_weight=0 without reward_model.enable leaves no reward.")
     if "values" in algorithms.estimator_inputs(config.algorithm) and not config.uses_critic:
         raise ConfigError(
@@ -38,6 +40,8 @@ def check(config: RunSections) -> None:
     if (roles.actor.uses_exact_kl or config.algorithm.uses_exact_kl) and not roles.model.use_fused_kernels:
         raise ConfigError("The full KL is computed in chunks, so it needs actor_rollout_ref.model.use_fused_kernels.")
     check_keys_and_urls(config)
+    _check_reference(config)
+    _check_distillation(config)
     if config.reward.rule_weight is None and not config.reward.effective_rule_weight:
         config.notices.append("Only the reward model scores. To add the reward functions, set reward.rule_weight.")
     if roles.actor.router_replay.mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
@@ -63,6 +67,37 @@ def check(config: RunSections) -> None:
             "trainer.launcher=inline runs one worker: it takes neither a larger trainer.n_gpus_per_node or "
             "trainer.nnodes, nor a role with enable_resource_pool."
         )
+
+
+def _check_reference(config: RunSections) -> None:
+    roles, key = config.actor_rollout_ref, "actor_rollout_ref.ref.sync_interval"
+    conflicts = {
+        "actor_rollout_ref.ref.model.path": roles.ref.model.path,
+        "actor_rollout_ref.ref.enable_resource_pool": roles.ref.enable_resource_pool,
+        "Megatron": roles.actor.strategy == "megatron",
+        "the full KL": roles.actor.uses_exact_kl or config.algorithm.uses_exact_kl,
+    }
+    for other in (name for name, used in conflicts.items() if used and roles.ref.sync_interval):
+        raise ConfigError(f"Under {key}, the reference is an average of the actor's weights, which rules out {other}.")
+
+
+def _check_distillation(config: RunSections) -> None:
+    distillation, roles = config.distillation, config.actor_rollout_ref
+    if not (served := [teacher.url for teacher in teachers(distillation).values()]):
+        return
+    distillation.distillation_loss.check()
+    if distillation.is_exact and (any(served) or distillation.nnodes or not roles.model.use_fused_kernels):
+        raise ConfigError(
+            "distillation.distillation_loss.loss_mode=full reads a teacher's hidden states, so it needs teachers on "
+            "the actor's workers, and use_fused_kernels. Choose forward_kl_topk or k3 for others."
+        )
+    if distillation.is_exact and (roles.actor.uses_exact_kl or config.algorithm.uses_exact_kl):
+        raise ConfigError("The full KL can be taken to the teachers or to the reference policy, but not to both.")
+    temperatures = {roles.rollout.temperature, *(own.temperature for own in task_sets(roles.rollout).values())}
+    if any(served) and temperatures - {1, None}:
+        raise ConfigError("A served teacher's log-probs are at temperature 1, so the rollout's must be 1 too.")
+    if distillation.alone and (roles.actor.target_kl is not None or roles.actor.ratio_threshold is not None):
+        raise ConfigError("target_kl and ratio_threshold guard the RL loss, which use_task_rewards=false leaves out.")
 
 
 def check_layout(config: RunSections) -> None:
@@ -108,21 +143,23 @@ def check_layout(config: RunSections) -> None:
 def check_keys_and_urls(config: RunSections) -> None:
     """The default variable holds one key, which was given for one server."""
     models = auxiliary_models(config.actor_rollout_ref.rollout)
-    servers: dict[str, ChatServerConfig] = {f"rollout.agent.auxiliary_models.{name}": models[name] for name in models}
-    servers["reward.judge"], variable = config.reward.judge, ChatServerConfig.api_key_env
+    servers: dict[str, Any] = {f"rollout.agent.auxiliary_models.{name}": models[name] for name in models}
+    servers |= {f"distillation.teacher_models.{name}": each for name, each in teachers(config.distillation).items()}
+    servers["reward.judge"] = config.reward.judge
     for name, server in servers.items():
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", server.api_key_env) and server.api_key_env not in (
             *os.environ,
             *config.trainer.env_vars,
         ):
             raise ConfigError(f"{name}.api_key_env takes the name of a variable, such as JUDGE_KEY, and not the key.")
-    sharing = {name: server.url for name, server in servers.items() if server.url and server.api_key_env == variable}
-    given = config.trainer.env_vars.get(variable) or os.environ.get(variable)
-    if given and len({urlsplit(url).netloc for url in sharing.values()}) > 1:
-        raise ConfigError(
-            f"The key in {variable} would go to several servers: those of {' and '.join(sharing)}. "
-            "Give each an api_key_env of its own; one that needs no key may name an unset variable."
-        )
+    for variable in (ChatServerConfig.api_key_env, TeacherConfig.api_key_env):
+        sharing = {name: each.url for name, each in servers.items() if each.url and each.api_key_env == variable}
+        given = config.trainer.env_vars.get(variable) or os.environ.get(variable)
+        if given and len({urlsplit(url).netloc for url in sharing.values()}) > 1:
+            raise ConfigError(
+                f"The key in {variable} would go to several servers: those of {' and '.join(sharing)}. "
+                "Give each an api_key_env of its own; one that needs no key may name an unset variable."
+            )
 
 
 def _check_update(name: str, update: UpdateConfig, train_batch_size: int) -> None:

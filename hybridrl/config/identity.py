@@ -18,6 +18,7 @@ from hybridrl.config.sections.entries import auxiliary_models
 from hybridrl.config.sharing import comparable
 from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.reward.functions import REWARD_FUNCTIONS
+from hybridrl.reward.in_process import RewardFunctions
 from hybridrl.runtime.redaction import HIDDEN
 from hybridrl.runtime.source_code import code_digest, read_sources, sources_of
 
@@ -32,11 +33,13 @@ _KINDS = {
     r"|agent\.(default_agent_loop|loop_args\.(?!(openenv|verifiers)\.(python|max_concurrent)$).+))",
     ALGORITHM: r"algorithm\.(adv_estimator|norm_adv_by_std_in_grpo|use_kl_in_reward|kl_penalty|overlong_buffer\.enable)"
     r"|actor_rollout_ref\.actor\.(policy_loss\.loss_mode|loss_agg_mode|use_kl_loss|kl_loss_type)"
-    r"|(sft|dpo|warmup)\.(loss_type|loss_agg_mode)",
+    r"|(sft|dpo|warmup)\.(loss_type|loss_agg_mode)"
+    r"|distillation\.(enabled|distillation_loss\.(loss_mode|use_task_rewards|use_policy_gradient))",
     HARMLESS: r"trainer\.(logger.*|log_val_generations|report_groups|\w+_dir|\w+_name|ray_address|env_vars\..+"
     r"|\w+_timeout|max_restarts|max_idle_steps|save_\w+|max_actor_ckpt_to_keep|push_to_hub|hub_private|best_\w+"
     r"|profile_\w+|timeline_file|device.*|peak_tflops|val_only|launcher|nnodes|n_gpus_per_node)"
     r"|(actor_rollout_ref|critic|reward\.reward_model)\.(ref\.)?model\.(lora_adapter_)?path|buffer\.(url|path)"
+    r"|distillation\.(nnodes|n_gpus_per_node|teacher_models\..+\.(model_path|url))"
     r"|data\.custom_cls\.path|reward\.(custom_reward_function\.path|sandbox_fusion\.url)"
     r"|actor_rollout_ref\.rollout\.(urls|agent\.\w*path|multi_turn\.(\w+_path|format))"
     r"|.*(train_files|num_workers|gpu_memory_utilization|checkpoint\.\w+)",
@@ -114,17 +117,23 @@ def _both_hidden(*values: Any) -> bool:
     return HIDDEN in values and all(str(value).startswith(HIDDEN) for value in values)
 
 
-def reward_code(config: Config, sources: Iterable[str]) -> dict[str, str | None]:
+def reward_code(
+    config: Config, sources: Iterable[str], functions: RewardFunctions | None = None
+) -> dict[str, str | None]:
     """Digests of the user's code that gives rewards."""
     registered = [REWARD_FUNCTIONS.get(name) for name in sorted(sources) if name in REWARD_FUNCTIONS]
     agent = config.actor_rollout_ref.rollout.agent
     judge = auxiliary_models(config.actor_rollout_ref.rollout).get(config.reward.judge.auxiliary or "")
     return {
-        "code": _file_digest(config.custom_reward_function.path),
+        "code": _given_code(functions) if functions else _file_digest(config.custom_reward_function.path),
         "registered code": _source_digest([REWARD_MANAGERS.get(config.reward.reward_manager.name), *registered]),
         "agents' code": _file_digest(agent.path, agent.agent_loop_config_path),
         "judge's model": (judge.model.path or judge.served_model) if judge else None,
     }
+
+
+def _given_code(given: RewardFunctions) -> str:
+    return digest([_source_digest(given.functions), list(given.weights or [1.0] * len(given.functions))])
 
 
 def algorithm_code(config: Config, pipeline: type, actor_loss: type) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin, overload
 
@@ -31,6 +31,8 @@ from hybridrl.runtime import redaction
 C = TypeVar("C", bound=Config)
 Setting = tuple[str, Any]
 Layer = dict[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+Files = Sequence[str | Path | Mapping[str, Any]]
 _SMALL = "quick_start."
 _MADE_WITH = "# These values were made with the preset: "  # So that an edit of `algorithm_type` can take effect.
 _PRESET, _SAMPLES = "algorithm.algorithm_type", "actor_rollout_ref.rollout.n"
@@ -44,26 +46,28 @@ class _Spelled(NamedTuple):
 
 
 @overload
-def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = ()) -> Config: ...
+def load_config(overrides: Overrides = (), *, files: Files = ()) -> Config: ...
 
 
 @overload
-def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = (), schema: type[C]) -> C: ...
+def load_config(overrides: Overrides = (), *, files: Files = (), schema: type[C]) -> C: ...
 
 
-def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = (), schema: Any = Config) -> Any:
+def load_config(overrides: Overrides = (), *, files: Files = (), schema: Any = Config) -> Any:
     """Compose, translate and check a config, with no model, data or cluster.
 
     Later layers win: the schema's defaults, the quick-start preset, `files`, a file named by `--config-path` and
     `--config-name`, and the overrides, which have Hydra's syntax. The preset of `algorithm.algorithm_type` lies under
     the files if they name it, and else under the overrides. A file's `quick_start` section holds keys that apply only
     while the quick start runs: when neither `data.train_files` nor a loop to make the tasks is set.
+
+    A dictionary, with dotted or nested keys, may stand for the overrides or for a file.
     """
     notices = apply_environment()
-    named_files, settings = _parse(schema, overrides)
+    named_files, settings = ([], _given(overrides)) if isinstance(overrides, Mapping) else _parse(schema, overrides)
     engine = dict(settings).get("model_engine")
     defaults = values_of(schema()) | schema.defaults
-    from_files = [_file_settings(schema, Path(file), engine, defaults) for file in (*files, *named_files)]
+    from_files = [_file_settings(schema, file, engine, defaults) for file in (*files, *named_files)]
     chosen = [_layer(schema, [s for s in file if not s[0].startswith(_SMALL)], defaults) for file in from_files]
     chosen.append(_layer(schema, settings))
     layers = [defaults]
@@ -77,10 +81,12 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
         small = [(name.removeprefix(_SMALL), v) for file in from_files for name, v in file if name.startswith(_SMALL)]
         chosen.insert(-1, _layer(schema, small))
         notices.append("data.train_files is not set, so the quick-start preset fills every key that you did not set.")
-    heads = "".join(Path(file).read_bytes()[:300].decode(errors="replace") for file in (*files, *named_files))
+    on_disk = [Path(file) for file in (*files, *named_files) if not isinstance(file, Mapping)]
+    heads = "".join(file.read_bytes()[:300].decode(errors="replace") for file in on_disk)
     made_with = re.findall(rf"(?m)^{_MADE_WITH}(\S+)", heads)
     layers += _with_preset(schema, chosen[:-1], chosen[-1], made_with[-1] if made_with else None)
 
+    layers = _without_unused_nulls(schema, layers)
     config, foreign = _resolve(schema, _merge(layers))
     notices += ignored_notices(foreign.values())
     known = values_of(config)
@@ -106,6 +112,20 @@ def load_config(overrides: Sequence[str] = (), *, files: Sequence[str | Path] = 
     return config
 
 
+def _without_unused_nulls(schema: type[Config], layers: list[Layer]) -> list[Layer]:
+    """verl's launches set keys to null in sections that are off. Those keep their defaults."""
+    merged, keys = _merge(layers), keys_of(schema)
+    switches = (re.fullmatch(r"(.+\.)enabled?", name) for name, value in merged.items() if value is False)
+    off = [match[1] for match in switches if match]
+    if merged.get("critic.enable") is None and str(merged.get("algorithm.adv_estimator")).lower() != "gae":
+        off.append("critic.")
+
+    def is_unused(name: str, value: Any) -> bool:
+        return value is None and name in keys and not takes_null(keys[name].type) and name.startswith(tuple(off))
+
+    return [{name: value for name, value in layer.items() if not is_unused(name, value)} for layer in layers]
+
+
 def _own_tasks(chosen: Layer) -> Layer:
     """Without data, a loop that was named gives the tasks, unless it only answers prompts."""
     loop = str(chosen.get("actor_rollout_ref.rollout.agent.default_agent_loop") or "").lower()
@@ -114,8 +134,21 @@ def _own_tasks(chosen: Layer) -> Layer:
     return {f"data.{split}_files": [LOOP_SOURCE + loop] for split in ("train", "val")}
 
 
-def _file_settings(schema: type[Config], file: Path, engine: str | None, defaults: Layer) -> list[Setting]:
-    settings = settings_of(read_config(file, schema.verl_configs, engine), schema, defaults)
+def _given(tree: Mapping[str, Any]) -> list[Setting]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return plain(value.tolist()) if hasattr(value, "tolist") else value  # NumPy's numbers, as from a grid.
+
+    return [(_spelled(name), plain(value)) for name, value in flatten(tree)]
+
+
+def _file_settings(schema: type[Config], file: Any, engine: str | None, defaults: Layer) -> list[Setting]:
+    if isinstance(file, Mapping):
+        return _given(file)
+    settings = settings_of(read_config(file := Path(file), schema.verl_configs, engine), schema, defaults)
     texts = spellings(file)
     return [
         (name, value if (text := as_spelled(value, texts.get(name, []))) is None else _Spelled(value, text))
@@ -223,7 +256,9 @@ def _parse(schema: type[Config], overrides: Sequence[str]) -> tuple[list[Path], 
             settings.append((_spelled(name), text))  # Text that Hydra wants quoted, such as a path with accents.
             continue
         if override.is_sweep_override():
-            raise ConfigError(f"{word} lists several values. Write a list as [a,b], or quote text that has commas.")
+            raise ConfigError(
+                f"{word} lists several values. Write a list as [a,b], quote text that has commas, or add -m to sweep."
+            )
         value: Any = override.value()
         if name.endswith(".rollout.stop"):  # Hydra has no escape for the commonest stop string.
             value = [

@@ -1,10 +1,13 @@
 """What a config will do with a batch, in words."""
 
 import math
+from typing import Any
 
+from hybridrl.algorithms import ActorLoss
+from hybridrl.algorithms.losses.distillation import DistillationLoss
 from hybridrl.config.sections.entries import auxiliary_models
 from hybridrl.config.sections.megatron import MegatronConfig
-from hybridrl.config.sections.model import FSDPConfig, InferenceConfig, PlacementConfig, TrainedRoleConfig, UpdateConfig
+from hybridrl.config.sections.model import FSDPConfig, InferenceConfig, TrainedRoleConfig, UpdateConfig
 from hybridrl.config.sections.run import RunSections
 
 MicroLimit = tuple[int | None, int]  # Sequences, or else tokens.
@@ -48,7 +51,7 @@ def trained_roles(config: RunSections) -> dict[str, TrainedRoleConfig]:
 
 
 def workers_on_own_pools(config: RunSections) -> int:
-    roles: list[PlacementConfig] = [config.actor_rollout_ref.ref, *trained_roles(config).values()]
+    roles: list[Any] = [config.actor_rollout_ref.ref, config.distillation, *trained_roles(config).values()]
     roles += [] if config.actor_rollout_ref.rollout.urls else [config.actor_rollout_ref.rollout]
     roles += [model.rollout for model in auxiliary_models(config.actor_rollout_ref.rollout).values()]
     roles += [config.reward_model] if config.reward_model.enable else []
@@ -95,3 +98,8 @@ def describe_plan(config: RunSections, device: str, workers: int) -> list[str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def actor_loss(config: RunSections) -> ActorLoss:
+    actor, distillation = config.actor_rollout_ref.actor, config.distillation
+    return DistillationLoss(actor, distillation.distillation_loss) if distillation.enabled else ActorLoss(actor)

@@ -14,15 +14,20 @@ from hybridrl.protocol import DataProto
 IMAGES = "images"
 
 # What an engine reads of a batch. Lengths come from `attention_mask` alone, never from token ids.
-TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid", "temperature", IMAGES)
+TOKEN_COLUMNS = ("prompts", "responses", "attention_mask", "response_mask", "uid", "temperature", "teacher", IMAGES)
 
 # A column of objects: for each row, the experts chosen at its first n tokens, as an int16 array of shape
 # (n, layers with experts, experts per token). An engine that finds it in a batch routes by it. As an output of `infer`,
 # it is a list of such arrays.
 ROUTING = "routed_experts"
 
+# A column of objects: for each row, an integer array (response length, k) of tokens whose log-probs are wanted.
+CANDIDATES = "candidate_ids"
+
 # What a model puts out, and so the outputs that can be asked of its engine:
-#   tokens  `log_probs`, `entropy`, `sum_pi_squared`, and `kl`, the exact KL to the engine's reference
+#   tokens  `log_probs`, `entropy`, `sum_pi_squared`, and `kl`, the exact KL to the engine's reference;
+#           with a further dimension, `hidden_states`, `topk_ids`, `topk_log_probs` and `candidate_log_probs`;
+#           and for each row, `prompt_hidden_states`
 #   values  `values`, one for each response token, of the state before it
 #   score   `values` of a sequence classifier, which reads a row's prompt and has a response of one token
 Head = Literal["tokens", "values", "score"]
@@ -33,6 +38,9 @@ class LossFn(Protocol):
 
     `loss(outputs, batch, info)` returns a scalar and a dictionary of scalar metrics. Divide both by the mini-batch's
     `info["batch_num_tokens"]` or `info["global_batch_size"]`, so that the sums are means however it is split.
+
+    It may have the attributes `topk`, the k of the top-k outputs, and `whole_groups`, which keeps the rows of a `uid`
+    in one micro-batch.
     """
 
     @property
@@ -70,6 +78,7 @@ class Engine(ABC):
     """Every method is collective: all ranks call it, each with its own rows, of which it may have none."""
 
     reference: "Engine | None" = None  # The second model of the `kl` output; unset, this one without its adapter.
+    teachers: Sequence["Engine"] = ()  # The `reference` of a row is the one that its `teacher` column numbers.
     data_rank: int  # Ranks that split one model or one sequence have the same number, and get the same rows.
     reports: bool  # True on one rank of each `data_rank`. Per-token outputs mean something only there.
     servers_apply_adapter = False  # Under LoRA, vLLM and SGLang get the adapter, or else the merged weights.
@@ -79,7 +88,10 @@ class Engine(ABC):
     def infer(
         self, batch: DataProto, outputs: Sequence[str] = ("log_probs",), micro: MicroBatching | None = None
     ) -> dict[str, torch.Tensor]:
-        """Per-token outputs as `(rows, time)` tensors on the host, 0 outside `response_mask`."""
+        """Per-token outputs as `(rows, time)` tensors on the host, 0 outside `response_mask`.
+
+        One with a further dimension is a list of arrays, each as long as its response. `meta_info["topk"]` is the k.
+        """
 
     @abstractmethod
     def forward_backward(
@@ -126,6 +138,18 @@ class Engine(ABC):
     def without_adapter(self) -> AbstractContextManager[None]:
         """Under LoRA, the base model for the length of a `with` block."""
         return nullcontext()
+
+    def keep_average(self) -> None:
+        """From now on hold a second set of the weights that learn, which starts as they are and is saved with them."""
+        raise NotImplementedError(f"{type(self).__name__} cannot keep an average of its weights.")
+
+    def move_average(self, share: float) -> None:
+        """Move that set this share of the way to the weights."""
+        raise NotImplementedError
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """For the length of a `with` block, the model under its average if it has one, or else without its adapter."""
+        return self.without_adapter()
 
     @abstractmethod
     def to(self, device: torch.device | str, *, model: bool = True, optimizer: bool = True) -> None:

@@ -208,6 +208,22 @@ def exact_kl(policy: Readout, other: Readout) -> torch.Tensor:
     return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in pairs])
 
 
+@torch.no_grad()
+def likeliest(readout: Readout, k: int) -> torch.Tensor:
+    """The `k` likeliest tokens after each state, the likeliest first."""
+    m, found = readout.logit_map, []
+    for states in readout.states.split(_chunk_rows(readout.states, m)):
+        logits = _products(states, readout.weight, readout.bias, slice(m.rows)).float()
+        values, ids = F.pad(logits, (0, max(0, k - m.rows)), value=-torch.inf).topk(k)
+        if m.shard:
+            parts = [[torch.empty_like(own) for _ in range(m.shard.group.size())] for own in (values, ids)]
+            for gathered, own in zip(parts, (values, ids + m.shard.start), strict=True):
+                dist.all_gather(gathered, own.contiguous(), m.shard.group)
+            ids = torch.cat(parts[1], 1).gather(1, torch.cat(parts[0], 1).topk(k).indices)
+        found.append(ids)
+    return torch.cat(found)
+
+
 def sum_parts(part: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """The sum over ranks that will all compute the same loss from it, so that each part takes its gradient as it is."""
     return _Sum.apply(part, group, False)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hybridrl.engine.base import ROUTING
+from hybridrl.engine.base import CANDIDATES, ROUTING
 from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import occupied
 
@@ -28,6 +28,8 @@ class Row:
     routes: np.ndarray | None = None  # The experts to replay at its first tokens.
     images: tuple[Placed, ...] = ()
     bond: int | None = None  # Rows with the same go in one micro-batch, since the loss reads them together.
+    candidates: np.ndarray | None = None  # For each scored position, further tokens whose log-probs are wanted.
+    topk: int = 1
 
     @property
     def inputs(self) -> np.ndarray:
@@ -64,6 +66,7 @@ def read_rows(batch: DataProto) -> list[Row]:
     routes = batch[ROUTING] if ROUTING in batch else [None] * len(starts)
     if any(each is not None and np.ndim(each) != 3 for each in routes):
         raise ValueError(f"Each row of {ROUTING} must be an array of shape (tokens, layers, experts per token).")
+    candidates = batch[CANDIDATES] if CANDIDATES in batch else None  # noqa: SIM401
     bonds = batch["bond"].tolist() if "bond" in batch else [None] * len(starts)
     return [
         Row(
@@ -72,6 +75,8 @@ def read_rows(batch: DataProto) -> list[Row]:
             scored[i].nonzero()[0],
             routes[i],
             bond=bonds[i],
+            candidates=None if candidates is None else np.asarray(candidates[i], np.int64)[scored[i].nonzero()[0]],
+            topk=batch.meta_info.get("topk", 1),
         )
         for i, (start, end) in enumerate(zip(starts, ends, strict=True))
     ]

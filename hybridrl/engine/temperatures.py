@@ -1,4 +1,4 @@
-"""Passes over a batch whose rows were sampled at different temperatures: one for each temperature."""
+"""Passes over a batch whose rows have different temperatures, or teachers: one for each."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,14 +11,20 @@ from hybridrl.engine.passes import from_all_ranks
 from hybridrl.protocol import DataProto
 
 
-def _parts(engine: Engine, batch: DataProto) -> Iterator[np.ndarray]:
-    """Every rank goes through every rank's temperatures, since passes are collective."""
-    own = np.asarray(batch["temperature"])
-    seen = from_all_ranks(set(own.tolist()))
-    for temperature in sorted(set().union(*seen)) or [1.0]:
-        for each in filter(None, (engine, engine.reference)):
+def _parts(engine: Engine, batch: DataProto, outputs: Sequence[str]) -> Iterator[np.ndarray]:
+    """Every rank goes through every rank's settings, since passes are collective."""
+    temperatures = batch["temperature"].tolist() if "temperature" in batch else [0.0] * len(batch)
+    teachers = batch["teacher"].tolist() if engine.teachers and "kl" in outputs else [0] * len(batch)
+    own = list(zip(temperatures, teachers, strict=True))
+    for temperature, teacher in sorted(set().union(*from_all_ranks(set(own)))) or [(0.0, 0)]:
+        engine.reference = engine.teachers[teacher] if engine.teachers else engine.reference
+        for each in filter(None, (engine, engine.reference)) if temperature else ():
             each.set_temperature(temperature)
-        yield np.flatnonzero(own == temperature)
+        yield np.flatnonzero([setting == (temperature, teacher) for setting in own])
+
+
+def _is_uniform(engine: Engine, batch: DataProto) -> bool:
+    return "temperature" not in batch and not engine.teachers
 
 
 def _joined(parts: list[tuple[np.ndarray, dict[str, Any]]]) -> dict[str, Any]:
@@ -34,19 +40,19 @@ def _joined(parts: list[tuple[np.ndarray, dict[str, Any]]]) -> dict[str, Any]:
 
 
 def infer(engine: Engine, batch: DataProto, outputs: Sequence[str], micro: MicroBatching) -> dict[str, Any]:
-    if "temperature" not in batch:
+    if _is_uniform(engine, batch):
         return engine.infer(batch, outputs, micro)
-    return _joined([(rows, engine.infer(batch[rows], outputs, micro)) for rows in _parts(engine, batch)])
+    return _joined([(rows, engine.infer(batch[rows], outputs, micro)) for rows in _parts(engine, batch, outputs)])
 
 
 def forward_backward(
     engine: Engine, batch: DataProto, loss: LossFn, micro: MicroBatching, observe: Sequence[str] = ()
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    if "temperature" not in batch:
+    if _is_uniform(engine, batch):
         return engine.forward_backward(batch, loss, micro, observe)
     totals: dict[str, float] = {}
     observed = []
-    for rows in _parts(engine, batch):
+    for rows in _parts(engine, batch, loss.outputs):
         metrics, seen = engine.forward_backward(batch[rows], loss, micro, observe)
         totals |= {name: totals.get(name, 0) + value for name, value in metrics.items()}
         observed.append((rows, seen))

@@ -1,9 +1,8 @@
 """The driver's side of agents: which rows have one, the auxiliary models, and episodes as they come back."""
 
-import asyncio
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,7 @@ from hybridrl.reward import RewardManager
 from hybridrl.reward.chat_client import ChatClient
 from hybridrl.reward.scores import RewardError, SkippedFailures
 from hybridrl.runtime.metrics import Recorder, means
-from hybridrl.runtime.threads import LoopThread
+from hybridrl.runtime.threads import LoopThread, run_to_end
 from hybridrl.workers.placement import Placement
 
 if TYPE_CHECKING:
@@ -37,8 +36,8 @@ logger = logging.getLogger(__name__)
 class Agents:
     """A run whose rows are all single turns never imports the agent package."""
 
-    def __init__(self, config: Config, tokenizer: Any, stack: ExitStack) -> None:
-        self._config, self._tokenizer, self._stack = config, tokenizer, stack
+    def __init__(self, config: Config, tokenizer: Any, stack: ExitStack, tools: Sequence[Any] = ()) -> None:
+        self._config, self._tokenizer, self._stack, self._tools = config, tokenizer, stack, tools
         rollout = self._rollout = config.actor_rollout_ref.rollout
         self._configured = bool(rollout.multi_turn.enable or rollout.agent.default_agent_loop)
         self.used = False
@@ -51,7 +50,7 @@ class Agents:
     def _catalog(self) -> "Catalog":
         from hybridrl.agent.catalog import Catalog
 
-        self._stack.callback((catalog := Catalog(self._config)).close)
+        self._stack.callback((catalog := Catalog(self._config, self._tools)).close)
         return catalog
 
     @functools.cached_property
@@ -64,7 +63,7 @@ class Agents:
     def _schemas(self) -> list[dict[str, Any]]:
         from hybridrl.agent.tools.toolbox import schemas_of
 
-        if not (schemas := schemas_of(asyncio.run(self._catalog.toolbox.make()))):
+        if not (schemas := schemas_of(run_to_end(self._catalog.toolbox.make()))):
             raise ConfigError(
                 "The agent has no tools: set tool_config_path or function_tool_path under "
                 "actor_rollout_ref.rollout.multi_turn."
@@ -102,6 +101,10 @@ class Agents:
                 f"{next(iter(self._rollout.agent_files))} is set, but no row has an agent, so it would never be used. "
                 "Set multi_turn.enable or agent.default_agent_loop under actor_rollout_ref.rollout."
             )
+        if self.used and self._rollout.topk_log_probs:
+            raise ConfigError(
+                "rollout.topk_log_probs is for single turns. For agents, a loss can ask for topk_log_probs."
+            )
         for name, model in auxiliary_models(self._rollout).items():
             servers = []
             if not model.url:
@@ -118,6 +121,7 @@ class Agents:
 
             served = {name: client.servers for name, client in self.auxiliary.items()}
             self.setup = {"loops": AGENT_LOOPS.export(), "formats": TOOL_FORMATS.export(), "servers": served}
+            self.setup["tools"] = self._tools
 
     def gives_reward(self, task: Task) -> bool:
         return self._loop_of(task).gives_reward

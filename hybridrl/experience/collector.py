@@ -18,6 +18,7 @@ from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Ragged
 from hybridrl.reward import RewardError, RewardManager, Rewards
 from hybridrl.reward.scores import SkippedFailures
+from hybridrl.reward.start import as_rewards
 from hybridrl.rollout import SamplingParams
 from hybridrl.rollout.seeds import derive_seed
 from hybridrl.runtime.metrics import Recorder
@@ -80,6 +81,8 @@ class Collector:
             fields["prompt_images"] = [task.images or () for task in tasks]
         fields["reward_model"] = [{"ground_truth": task.ground_truth} for task in tasks]
         fields["uid"] = [f"{stream}-{task.index}" for task in tasks]
+        if self.rules and self.rules.reads_rows:
+            fields["row"] = [task.row for task in tasks]
         if not self.agents:  # As verl counts a prompt and its reply.
             fields["extra_info"] = [{"num_turns": 2} | task.extra_info for task in tasks]
         batch = DataProto.from_dict(non_tensors=fields).repeat(len(samples))
@@ -120,6 +123,7 @@ class Collector:
         with recorder.timed("reward"):
             scored = self._score_episodes(batch) if self.agents else self.score(batch, rules=scorer)
         recorder.count("reward/failed", len(Episodes(batch).last_rows) - len(Episodes(scored).last_rows))
+        scored.pop(non_tensor_batch_keys=fields.keys() & {"row"})
         return scored
 
     def _score_episodes(self, batch: DataProto) -> DataProto:
@@ -191,7 +195,7 @@ class Collector:
         total = torch.zeros(len(batch))
         parts: list[dict[str, float]] = [{} for _ in range(len(batch))]
         if self.rules:
-            scores, found = (rules or self.rules)(batch)
+            scores, found = as_rewards((rules or self.rules)(batch))
             total = reward.effective_rule_weight * (by_rule := checked(scores))
             parts = [dict(row) for row in found] if found is not None else parts
         if pending:

@@ -10,6 +10,7 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.sections.examples import ExamplesConfig
 from hybridrl.data import DataError, PromptSampler
 from hybridrl.data.supervised.dataset import SupervisedDataset
+from hybridrl.data.supervised.tokens import ClassifierEncoder
 from hybridrl.engine.base import IMAGES
 from hybridrl.engine.hf.model import load_model_config
 from hybridrl.engine.hf.seq2seq import is_seq2seq
@@ -29,18 +30,21 @@ class Examples:
         files: list[str],
         split: Literal["train", "val"] = "train",
         section: str = "data",
+        for_classifier: bool = False,
     ) -> None:
         model = config.actor_rollout_ref.model
         hf_config = load_model_config(model)
         self._data, self._section = data, section
         self.seed = config.trainer.seed if data.seed is None else data.seed
+        pad = getattr(hf_config.get_text_config(), "pad_token_id", None)
         self.dataset = dataset = SupervisedDataset(
             files,
             tokenizer,
             data,
             split=split,
             seed=self.seed if split == "train" else 0,  # The same held-out rows under every seed.
-            processor=processor_of(config),
+            processor=None if for_classifier else processor_of(config),
+            encoder=ClassifierEncoder(tokenizer, data, pad) if for_classifier else None,
             seq2seq=is_seq2seq(hf_config),
             section=section,
         )

@@ -4,8 +4,9 @@ from collections.abc import Container
 from typing import Any
 
 from hybridrl.config import Config
+from hybridrl.config.fields import with_values
 from hybridrl.config.sections.data import LOOP_SOURCE
-from hybridrl.data import PromptDataset
+from hybridrl.data import PromptDataset, Task
 from hybridrl.data.identity import data_identity
 from hybridrl.data.readers.table import MadeRows, checksum
 from hybridrl.data.sampling.curriculum import make_sampler
@@ -20,6 +21,7 @@ class Prompts:
         data, seed = config.data, config.trainer.seed
         self._data, self.source = data, redaction.hide(", ".join(data.train_files))
         options |= {"processor": processor_of(config), "made": _made_by_loops(config)}
+        self._tokenizer, self._options = tokenizer, options
         self.train = PromptDataset(
             data.train_files, tokenizer, data, split="train", seed=seed, lazy=data.lazy, **options
         )
@@ -41,6 +43,15 @@ class Prompts:
             raise ConfigError(f"data.val_sets.{shared} would share its metrics with that source of data.val_files.")
         self.longest = max(dataset.longest_prompt for dataset in datasets)
         self.has_images = any(dataset.has_images for dataset in datasets)
+
+    def tasks_of(self, rows: list[dict[str, Any]]) -> list[Task]:
+        """Rows in verl's layout, tokenised as a file's are. Without a data source they have the training set's."""
+        plain = {"prompt_key": "prompt", "reward_fn_key": "data_source", "answer_key": None, "val_max_samples": -1}
+        only = {"default_source": min(self.train.sources)} if len(self.train.sources) == 1 else {}
+        data, name = with_values(self._data, plain | only | {"custom_cls.path": None}), "the prompts of generate"
+        options: dict[str, Any] = self._options | {"made": {(name, "val"): rows}}
+        dataset = PromptDataset([name], self._tokenizer, data, split="val", seed=0, key=name, **options)
+        return [dataset[i] for i in range(len(dataset))]
 
     def require_ground_truths(self, sources: Container[str]) -> None:
         for dataset in (self.train, *self.val_sets.values()) if self._data.require_ground_truth else ():

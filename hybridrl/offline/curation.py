@@ -20,7 +20,7 @@ from hybridrl.data.sampling.curriculum import apportion, shares_of
 from hybridrl.data.sampling.priority import choose, pass_rate, stated_pass_rate
 from hybridrl.errors import ConfigError
 from hybridrl.offline.evaluation import reward_batch
-from hybridrl.reward import REWARD_MANAGERS
+from hybridrl.reward.start import as_rewards, start_manager
 from hybridrl.runtime.console import say
 from hybridrl.runtime.files import replacing
 
@@ -81,10 +81,7 @@ class Curation:
                 raise ConfigError(f"data.curriculum.pass_rate_key: the rows have no {options.pass_rate_key}.")
         if not self.data.response_key:
             return rates
-        reward = self.config.reward
-        make = REWARD_MANAGERS.get(reward.reward_manager.name)
-        with closing(make(reward, dataset.sources, **reward.reward_manager.name_args)) as manager:
-            manager.wait_ready()
+        with closing(start_manager(self.config.reward, dataset.sources)) as manager:
             for start in range(0, len(dataset), _PROMPTS_AT_A_TIME):
                 tasks = {at: dataset[at] for at in range(len(dataset))[start : start + _PROMPTS_AT_A_TIME]}
                 pairs = [(at, text) for at, task in tasks.items() for text in self._responses(task)]
@@ -92,7 +89,7 @@ class Curation:
                 if pairs:
                     places, texts = zip(*pairs, strict=True)
                     batch = reward_batch(rows, [task.raw_prompt for task in rows], places, texts)
-                    for at, score in zip(places, manager(batch)[0], strict=True):
+                    for at, score in zip(places, as_rewards(manager(batch))[0], strict=True):
                         scores[at].append(float(score))
                 rates[list(scores)] = [pass_rate(own, options) for own in scores.values()]
         return rates

@@ -21,7 +21,8 @@ from hybridrl.data.layout import column_names, find_column, fold
 from hybridrl.data.rows import Row, Truths, parse_row
 from hybridrl.errors import HybridRLError, did_you_mean
 from hybridrl.protocol import DataProto
-from hybridrl.reward import REWARD_MANAGERS, RewardError, RewardManager
+from hybridrl.reward import RewardError, RewardManager
+from hybridrl.reward.start import as_rewards, start_manager
 from hybridrl.runtime.console import say
 from hybridrl.runtime.files import require_replaceable, write_text
 from hybridrl.runtime.metrics import Metrics
@@ -58,9 +59,7 @@ class Evaluation:
         for row, texts in self._rows():  # A pass of its own, so that a faulty row costs no scoring.
             most[row.data_source] = max(most[row.data_source], len(texts))
             truths.note(row)
-        chosen = self.config.reward.reward_manager
-        with closing(REWARD_MANAGERS.get(chosen.name)(self.config.reward, set(most), **chosen.name_args)) as manager:
-            manager.wait_ready()
+        with closing(start_manager(self.config.reward, set(most))) as manager:
             if self.config.data.require_ground_truth:
                 truths.require(manager.sources_with_truth)
             results = list(self._score(manager))
@@ -87,7 +86,7 @@ class Evaluation:
             if not (chunk := [response for response in chunk if response[2] is not None]):
                 continue
             numbers, rows, texts = zip(*chunk, strict=True)
-            scores, parts = manager(reward_batch(rows, [row.messages for row in rows], numbers, texts))
+            scores, parts = as_rewards(manager(reward_batch(rows, [row.messages for row in rows], numbers, texts)))
             for number, row, score, part in zip(numbers, rows, scores, parts or [{}] * len(rows), strict=True):
                 if not math.isfinite(score) and self.config.reward.on_failure == "raise":
                     raise RewardError(f"{row.origin} got no finite score. Set reward.on_failure=skip to continue.")

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from hybridrl.algorithms import ActorLoss, AdvantagePipeline
+from hybridrl.algorithms import AdvantagePipeline
 from hybridrl.config import Config
-from hybridrl.config.plan import MicroLimit, data_ranks, inference_limit, trained_roles, update_limit
+from hybridrl.config.plan import MicroLimit, actor_loss, data_ranks, inference_limit, trained_roles, update_limit
 from hybridrl.config.sections.megatron import MegatronConfig
-from hybridrl.config.sections.model import FSDPConfig, ModelConfig, PlacementConfig, UpdateConfig
+from hybridrl.config.sections.model import FSDPConfig, ModelConfig, UpdateConfig
 from hybridrl.engine.base import Head
 from hybridrl.engine.device import detect_device, resolve_dtype
 from hybridrl.engine.fsdp.layout import shard_count
 from hybridrl.engine.hf.layers import is_tunable
 from hybridrl.planner.architecture import Architecture
-from hybridrl.workers.ref_policy import reference_is_actor, reference_model
+from hybridrl.workers.ref_policy import reference_is_actor, reference_model, teacher_models
 
 ACTOR, MODEL, REF, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "ref", "rollout"))
 Reader = Callable[[ModelConfig, Head], Architecture]
@@ -122,7 +122,7 @@ class Role:
 
 def columns_of(config: Config) -> set[str]:
     """What the plain training loop reads of its models."""
-    loss = ActorLoss(config.actor_rollout_ref.actor)
+    loss = actor_loss(config)
     return {*AdvantagePipeline(config.algorithm, config.data.max_response_length).inputs, *loss.columns, *loss.outputs}
 
 
@@ -130,7 +130,7 @@ def limit_keys(stem: str) -> tuple[str, str]:
     return f"{stem}_micro_batch_size_per_gpu", f"{stem}_max_token_len_per_gpu"
 
 
-def own_pool(name: str, key: str, placement: PlacementConfig, shared: Pool) -> Pool:
+def own_pool(name: str, key: str, placement: Any, shared: Pool) -> Pool:
     return Pool(name, key, placement.nnodes, placement.n_gpus_per_node) if placement.enable_resource_pool else shared
 
 
@@ -152,9 +152,14 @@ def list_roles(config: Config, device: str, shared: Pool, columns: Collection[st
 
     limit = inference_limit(config, section.rollout, device)
     add("actor", ACTOR, actor, section.model, "tokens", limit, limit_keys(f"{ROLLOUT}.log_prob"))
-    if {"ref_log_prob", "kl"} & set(columns) and not reference_is_actor(config):
-        limit = inference_limit(config, ref, device)
-        add("ref", REF, ref, reference_model(config), "tokens", limit, limit_keys(f"{REF}.log_prob"))
+    frozen: tuple[Head, MicroLimit, tuple[str, str]]
+    frozen = "tokens", inference_limit(config, ref, device), limit_keys(f"{REF}.log_prob")
+    to_reference = {"ref_log_prob"} if config.distillation.is_exact else {"ref_log_prob", "kl"}
+    if to_reference & set(columns) and not reference_is_actor(config):
+        add("ref", REF, ref, reference_model(config), *frozen)
+    for name, model in teacher_models(config).items():  # They have the reference's layout.
+        add(f"teacher_{name}", REF, ref, model, *frozen)
+        roles[-1] = replace(roles[-1], pool=own_pool("teachers", "distillation", config.distillation, shared))
     for name, role in trained_roles(config).items():
         head: Head = "values" if name == "critic" else "tokens"
         add(name, name, role, role.model, head, update_limit(config, role, device), limit_keys(f"{name}.ppo"))

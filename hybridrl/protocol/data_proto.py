@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from hybridrl.protocol import columns, serialization
 from hybridrl.protocol.columns import Column, Handle, LazyColumn, Ragged, Stored
@@ -75,6 +75,29 @@ class DataProto:
     ) -> DataProto:
         tensors = {key: value for key, value in data.items() if isinstance(value, Column)}
         return cls.from_dict(tensors, {key: data[key] for key in data if key not in tensors}, meta_info)
+
+    @classmethod
+    def from_tensordict(cls, tensor_dict: TensorDictBase, meta_info: Mapping[str, Any] | None = None) -> DataProto:
+        """A stack of objects is a column, and a single object goes into `meta_info`."""
+        entries, info = dict(tensor_dict.items()), dict(meta_info or {})
+        others = {
+            key: np.fromiter(stack.tolist(), object, len(stack))
+            for key, stack in entries.items()
+            if isinstance(stack, NonTensorStack)
+        }
+        info |= {key: value.data for key, value in entries.items() if isinstance(value, NonTensorData)}
+        kinds = NonTensorStack, NonTensorData
+        return cls.from_dict({k: v for k, v in entries.items() if not isinstance(v, kinds)}, others, info)
+
+    def to_tensordict(self) -> TensorDict:
+        """The inverse of `from_tensordict`."""
+        if twice := [key for key in self.meta_info if key in self]:
+            raise ValueError(f"{twice[0]} is both a column and a key of meta_info.")
+        entries: dict[str, Any] = {key: NonTensorData(value) for key, value in self.meta_info.items()}
+        for key in (*self.tensor_columns, *self.non_tensor_batch):
+            column = self[key]
+            entries[key] = column if torch.is_tensor(column) else NonTensorStack(*map(NonTensorData, column))
+        return TensorDict(entries, batch_size=[len(self)])
 
     @property
     def batch(self) -> TensorDict | None:

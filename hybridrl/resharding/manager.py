@@ -59,6 +59,7 @@ class ReshardingManager:
     """Without `config`, the rollouts are the native ones in the actor's own processes."""
 
     version = 0  # Of the weights that were last sent.
+    released = False  # Then nothing can be generated.
 
     def __init__(
         self, actor_rollout: WorkerGroup, rollouts: WorkerGroup | None = None, config: Config | None = None
@@ -106,9 +107,11 @@ class ReshardingManager:
         """Hand the rollout's memory to training, until the next `sync`."""
         if self.rollouts is self._actor_rollout:
             on_rollout(self.rollouts.release_rollout)
+            self.released = True
 
     def sync(self) -> None:
         """Give every rollout replica the actor's weights. Checksums prove it: one missed update hides in log-probs."""
+        self.released = False
         if self.transport == "in_place":
             for rank, ack in enumerate(self._actor_rollout.sync_weights()):
                 verify(f"rank {rank}", ack)

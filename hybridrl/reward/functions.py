@@ -65,6 +65,11 @@ def default_compute_score(
     return function(**{name: arguments[name] for name in accepted(function, arguments)})
 
 
+def takes_batches(function: RewardFunction) -> bool:
+    """As TRL's functions do, and those of verl's manager `batch`."""
+    return bool({"completions", "solution_strs"} & named_parameters(function).keys())
+
+
 def accepted(function: RewardFunction, names: Iterable[str]) -> list[str]:
     """Those of `names` that `function` takes as keywords."""
     try:

@@ -48,6 +48,7 @@ class GenerationRequest:
     images: Sequence[bytes] = ()  # Their files. They take the first image placeholders of the prompt.
     # It gets new tokens as they are sampled, on any thread. It may miss the last ones, or with `stop` get too many.
     on_tokens: TokenWatcher | None = None
+    topk: int = 0  # Also return so many of the likeliest tokens at each place.
 
 
 @dataclass
@@ -60,6 +61,7 @@ class GenerationResult:
     finish_reason: Literal["stop", "length", "abort"] | None = None
     # As a row of the `routed_experts` column: for the prompt, and every sampled token but the last.
     routed_experts: np.ndarray | None = None
+    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)  # Ids with their log-probs, falling.
 
 
 class Rollout(ABC):

@@ -11,8 +11,9 @@ from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Ragged
 from hybridrl.rollout.base import GenerationRequest, GenerationResult
 
+TOPK_COLUMNS = {"rollout_topk_ids": np.int32, "rollout_topk_log_probs": np.float32}
 # What workers read and the driver does not: a method that generates names these in its `stores`.
-BULK_COLUMNS = ("prompts", "responses", "rollout_log_probs", "weight_versions", ROUTING, IMAGES)
+BULK_COLUMNS = ("prompts", "responses", "rollout_log_probs", "weight_versions", ROUTING, IMAGES, *TOPK_COLUMNS)
 
 
 def results_to_batch(
@@ -48,6 +49,10 @@ def results_to_batch(
     }
     if with_images:
         others[IMAGES] = [tuple(r.images) for r in requests]
+    if topk := max((r.topk for r in requests), default=0):
+        pairs = [np.array(r.likeliest, np.float64).reshape(-1, topk, 2) for r in results]
+        for side, (name, dtype) in enumerate(TOPK_COLUMNS.items()):
+            others[name] = np.fromiter((row[..., side].astype(dtype) for row in pairs), object, len(pairs))
     if routed := [r.routed_experts for r in results if r.routed_experts is not None]:
         # A request that was aborted before its first token has routed none.
         chosen = (routed[0][:0] if r.routed_experts is None else r.routed_experts for r in results)

@@ -24,6 +24,11 @@ def in_background(work: Callable[..., T], *args: Any) -> Future[T]:
     return future
 
 
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also where a loop is already running, as in a notebook."""
+    return in_background(asyncio.run, work).result()
+
+
 class LoopThread:
     """An event loop on a daemon thread. Closing it cancels what is under way."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import logging
 import os
@@ -32,7 +33,9 @@ With no data.train_files it runs the quick start. The keys have verl's names:
   custom_reward_function.path=reward.py
   trainer.n_gpus_per_node=2 trainer.dry_run=true
 
-  --keys [WORD]   list every key, or those that mention WORD, with its default and meaning"""
+  --keys [WORD]   list every key, or those that mention WORD, with its default and meaning
+  -m              sweep over keys with several values, such as trainer.seed=1,2
+  --cfg job       print the config, and do not train"""
 _SUPERVISED_KEYS = """
   model.path=Qwen/Qwen2.5-0.5B-Instruct model.lora_rank=16 optim.lr=1e-4
   data.train_batch_size=32 data.max_length=2048 trainer.total_epochs=1
@@ -54,6 +57,12 @@ usage: {command} [--config-path DIR] [--config-name FILE] key=value ...
 
   data.train_files=pairs.jsonl data.val_files=test.jsonl
   dpo.beta=0.1 data.text_pairs=chat""",
+    "RM": """\
+Train a reward model on pairs of a chosen and a rejected reply.
+
+usage: {command} [--config-path DIR] [--config-name FILE] key=value ...
+
+  data.train_files=pairs.jsonl data.val_files=test.jsonl""",
 }
 _OF_TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
@@ -122,21 +131,53 @@ def run(
         from hybridrl.config.reference import describe_keys
 
         if "--keys" in argv:
-            words = itertools.takewhile(re.compile(r"\w[\w.]*").fullmatch, argv[argv.index("--keys") + 1 :])
-            _show_keys(describe_keys(_resolved(schema or Config)), list(words))
+            wanted = itertools.takewhile(re.compile(r"\w[\w.]*").fullmatch, argv[argv.index("--keys") + 1 :])
+            _show_keys(describe_keys(_resolved(schema or Config)), list(wanted))
             return
-        config = load_config(argv, files=files, schema=_resolved(schema or Config))
-        if (trainer is None or isinstance(trainer, str)) and not config.trainer.dry_run:
-            from hybridrl.trainer.preflight import check_names, check_rl_run
+        words, sweeps, shows = _hydra_flags(argv)
 
-            check_names(config)
-            if trainer is None:
-                check_rl_run(config)
-        _resolved(trainer or "hybridrl.trainer.ppo.PPOTrainer")(config).fit()
+        def load(words: Sequence[str]) -> Config:
+            return load_config(words, files=files, schema=_resolved(schema or Config))
+
+        if not (sweeps or shows):
+            _fit(trainer, load(words))
+            return
+        from hybridrl.config.loader import to_yaml
+        from hybridrl.trainer.sweeps import expand, run_all
+
+        configs = expand(words, load) if sweeps else {"": load(words)}
+        if shows:
+            print("---\n".join(map(to_yaml, configs.values())), end="")
+        else:
+            run_all(configs, functools.partial(_fit, trainer))
+
+
+def _hydra_flags(argv: Sequence[str]) -> tuple[list[str], bool, bool]:
+    """The other words, whether to sweep, and whether only to show the config."""
+    words, sweeps, shows, given = [], False, False, iter(argv)
+    for word in given:
+        if word in ("-m", "--multirun"):
+            sweeps = True
+        elif word.partition("=")[0] in ("--cfg", "-c"):
+            if not (shows := (word.partition("=")[2] or next(given, "")) in ("job", "all")):
+                raise HybridRLError("To see the config, write --cfg job.")
+        elif word != "--resolve":  # What is shown always is.
+            words.append(word)
+    return words, sweeps, shows
+
+
+def _fit(trainer: "type[Trainer] | str | None", config: "Config") -> None:
+    if (trainer is None or isinstance(trainer, str)) and not config.trainer.dry_run:
+        from hybridrl.trainer.preflight import check_names, check_rl_run
+
+        check_names(config)
+        if trainer is None:
+            check_rl_run(config)
+    _resolved(trainer or "hybridrl.trainer.ppo.PPOTrainer")(config).fit()
 
 
 def run_supervised(method: str, variant: str = "") -> None:
-    """`method` is SFT or DPO. `variant` picks a config with other defaults.
+    """`method` is SFT, DPO or RM. `variant` picks a config with other defaults.
 
     verl's users start these through `torchrun`.
     """

@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hybridrl.checkpoint.clock import SaveClock
 from hybridrl.checkpoint.export import has_weights
 from hybridrl.checkpoint.manager import Checkpoints
@@ -28,6 +30,7 @@ from hybridrl.tracking.console import Console
 from hybridrl.tracking.health import Health
 from hybridrl.tracking.manager import Tracking
 from hybridrl.tracking.performance import profiled, rates
+from hybridrl.trainer.callbacks import Callback, Event
 from hybridrl.trainer.recovery import StopRequest, attempts
 from hybridrl.workers.base import ModelWorker
 from hybridrl.workers.placement import Placement
@@ -52,6 +55,7 @@ class Trainer(ABC):
         global_step: The step that is under way, from 1; 0 before the first.
         total_steps: Known once the data has been read, so from `init_workers` on.
         recorder: `recorder.add({name: number})` logs a metric with the current step.
+        callbacks: Each is called with an `Event` after every step, validation and save.
     """
 
     _validates: bool
@@ -62,6 +66,8 @@ class Trainer(ABC):
         self.run_folder = Path(config.trainer.default_local_dir).expanduser().resolve()
         self.recorder = Recorder()
         self.global_step = 0
+        self.callbacks: list[Callback] = []
+        self._stop = StopRequest()
 
     def fit(self) -> None:
         """Train to the last step, from the run folder's last checkpoint if it has one."""
@@ -100,7 +106,7 @@ class Trainer(ABC):
         checkpoints.apply_retention()  # The run before may have ended first.
         self.console.start(start, before=checkpoints.folder.record(0))
 
-        with StopRequest() as stop:
+        with self._stop as stop:
             while self.global_step < self.total_steps and not stop:
                 self.global_step += 1
                 try:
@@ -135,6 +141,7 @@ class Trainer(ABC):
 
     def _save_and_validate(self, metrics: Metrics, stop: StopRequest) -> None:
         try:
+            self._tell("step", metrics)
             if self._due(self.config.trainer.save_freq):  # First, so that a fault in validation costs no training.
                 self._save(metrics)
             elif self._clock.due(metrics["timing_s/step"]) and not (stop or self._health.diverging):
@@ -156,6 +163,19 @@ class Trainer(ABC):
 
         with self.recorder.timed("save_checkpoint"), self._clock.saving():
             self.checkpoints.save(self.global_step, write, metrics, self.global_step == self.total_steps, timed)
+        self._tell("save", metrics, self.checkpoints.last)
+
+    def _tell(self, kind: Any, metrics: Metrics, checkpoint: Path | None = None) -> None:
+        with between_updates():
+            for callback in self.callbacks:
+                answer = callback(Event(kind, self.global_step, dict(metrics), checkpoint, self))
+                self._stop.wanted |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def _move_reference_if_due(self, actor: WorkerGroup) -> bool:
+        ref = self.config.actor_rollout_ref.ref
+        if due := bool(ref.sync_interval) and self._phase_step % ref.sync_interval == 0:
+            actor.move_reference(ref.mixup_alpha)
+        return due
 
     def _finish_saving(self, timed: bool = False) -> None:
         if self.checkpoints.last_step != self.global_step:
@@ -178,6 +198,7 @@ class Trainer(ABC):
             metrics = self.validate()
         self.console.validation(self.global_step, metrics)
         self.tracking.log(self.global_step, metrics := metrics | self.recorder.take())
+        self._tell("validation", metrics)
         return metrics
 
     def _only_validate(self) -> None:

@@ -8,7 +8,7 @@ from hybridrl.errors import HybridRLError, did_you_mean
 from hybridrl.runtime.files import require_replaceable, write_text
 from hybridrl.tracking.report.charts import SVG_MARK, Line, picture
 from hybridrl.tracking.report.curves import REWARD
-from hybridrl.tracking.report.page import render
+from hybridrl.tracking.report.page import MARK, render
 from hybridrl.tracking.report.runs import Run, read_runs
 from hybridrl.tracking.report.troubles import troubles
 from hybridrl.trainer.cli import command_name, explained_errors
@@ -29,9 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise HybridRLError(f"--output {output} must end in .html or .svg.")
         if not svg and (options.metric or options.title):
             raise HybridRLError("--metric and --title are for one curve. Add --output curve.svg.")
-        require_replaceable(
-            output, "--output", *(("curve", SVG_MARK) if svg else ("report", "· HybridRL report</title>"))
-        )
+        require_replaceable(output, "--output", *(("curve", SVG_MARK) if svg else ("report", MARK)))
         runs = read_runs(options.runs, settings=not svg)
         text = _curve(runs, options.metric, options.title) if svg else render(runs)
         output.parent.mkdir(parents=True, exist_ok=True)

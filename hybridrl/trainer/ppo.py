@@ -1,27 +1,37 @@
 """The RL step, and the hooks that a recipe overrides. `Trainer.fit` in `loop.py` runs it."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 
 from hybridrl.algorithms import ActorLoss, AdvantagePipeline, ValueLoss
 from hybridrl.algorithms.episodes import Episodes
+from hybridrl.algorithms.losses.distillation import DistillationLoss
 from hybridrl.algorithms.losses.objectives import WithRolloutWeights
+from hybridrl.algorithms.rollout_correction import importance_weights
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
 from hybridrl.config.asynchrony import is_buffered, weights_tokens_in_loss
 from hybridrl.config.fields import with_values
 from hybridrl.config.identity import ALGORITHM, algorithm_code
+from hybridrl.config.plan import actor_loss
 from hybridrl.data import stop_token_ids
 from hybridrl.engine import LossFn
 from hybridrl.engine.base import ROUTING
 from hybridrl.experience.buffer_source import BufferSource
 from hybridrl.experience.collector import Collector
 from hybridrl.experience.coordination import announce_failure, joined, weights_folder
+from hybridrl.experience.further_prompts import FurtherPrompts
 from hybridrl.experience.replicas import Replicas
-from hybridrl.experience.source import ExperienceSource, SyncSource
+from hybridrl.experience.source import ExperienceSource, SyncSource, between_updates
+from hybridrl.experience.teachers import Teachers
 from hybridrl.protocol import DataProto
 from hybridrl.resharding.published import Publisher
+from hybridrl.reward.in_process import RewardFunctions
+from hybridrl.reward.manager import BatchRewardManager
 from hybridrl.runtime.console import say
 from hybridrl.runtime.metrics import Metrics
 from hybridrl.runtime.threads import in_background
@@ -47,32 +57,64 @@ class PPOTrainer(Trainer):
         advantages: The `AdvantagePipeline` that `compute_advantages` calls.
         actor_rollout_cls: The worker class of the policy.
         actor_rollout, ref_policy, critic, reward_model: The worker groups, from `init_workers` on; None if unused.
+        reward_functions: Set before `fit`, they score in place of the config's function.
+        tools: Functions that agents may call, beside those of the config's files.
         tokenizer: The actor's, from `init_workers` on.
     """
 
     actor_rollout_cls: type[ActorRolloutWorker] = ActorRolloutWorker
     resharding: Replicas | Publisher
     source: ExperienceSource
+    reward_functions: RewardFunctions | None = None
+    tools: Sequence[Any] = ()
+    _teachers: Teachers | None = None
+    _further: FurtherPrompts | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.config = programs.in_own_folder(config)
         self._loss_weights_tokens = weights_tokens_in_loss(config)
-        unweighted = {"rollout_correction.rollout_is": None} if self._loss_weights_tokens else {}
+        correction = config.algorithm.rollout_correction
+        self._reweights = correction.is_reinforce and bool(correction.rollout_is)
+        unweighted = {"rollout_correction.rollout_is": None} if self._loss_weights_tokens or self._reweights else {}
         self.advantages = AdvantagePipeline(with_values(config.algorithm, unweighted), config.data.max_response_length)
-        self.actor_loss = ActorLoss(config.actor_rollout_ref.actor)
+        self.actor_loss: Any = actor_loss(config)
 
     def step(self) -> Metrics:
         """One RL step, from new responses to new weights in the rollout. Returns its metrics."""
-        batch = self.source.next_batch()  # Generated, scored and filtered.
+        batch = self.next_batch()
         self.resharding.release()  # The rollout gives its memory to training.
         batch = self.annotate(batch)
         batch = self.compute_advantages(batch)
         metrics = self._log_batch(batch)
         batch = self.resample(batch)
         metrics |= self._update_models(batch)
+        self._move_reference_if_due(self.actor_rollout)
         self._sync_if_due()
         return metrics
+
+    def next_batch(self) -> DataProto:
+        """This step's responses: generated, scored and filtered."""
+        return self.source.next_batch()
+
+    def generate(self, prompts: Sequence[Any], n: int = 1, *, temperature: float | None = None) -> DataProto:
+        """`n` scored responses to each prompt, as a batch whose `index` is the prompt's place. Any hook may call it.
+
+        Args:
+            prompts: Texts, lists of messages, or rows with the keys `prompt`, `data_source`, `reward_model` and
+                `extra_info`.
+            temperature: Unset, that of training. Only responses at that one may be trained on.
+        """
+        if not (self._further and isinstance(self.resharding, Replicas)):
+            raise ConfigError(
+                "generate needs a rollout, and so cannot run in init_workers or under trainer.mode=train."
+            )
+        if asleep := self.resharding.released:  # That costs a weight sync, which `next_batch` would not.
+            self.resharding.sync()
+        batch = self._further.generate(prompts, n, temperature, self.global_step, self.recorder)
+        if asleep:
+            self.resharding.release()
+        return batch
 
     def init_workers(self, placement: Placement) -> None:
         """Start the roles. It runs again after a worker failure.
@@ -91,6 +133,8 @@ class PPOTrainer(Trainer):
         self.critic = (
             placement.group(CriticWorker, config, own=config.critic) if learns and config.uses_critic else None
         )
+        for name, group in self._teachers.start(placement).items() if self._teachers else ():
+            setattr(self, f"teacher_{name}", group)
         self.init_reward_model(placement)
 
     def init_reward_model(self, placement: Placement) -> None:
@@ -109,6 +153,7 @@ class PPOTrainer(Trainer):
     def annotate(self, batch: DataProto) -> DataProto:
         """Return the scored batch with `columns_needed` and the critic's `values`, each `(rows, time)`."""
         needed, pending = self.columns_needed(), {}
+        taught = self._teachers.ask(batch) if self._teachers else None
         if needed & {"old_log_probs", "sum_pi_squared"}:
             pending["old_log_prob"] = self.actor_rollout.compute_log_prob(batch, "sum_pi_squared" in needed)
         if "kl" in needed:
@@ -120,6 +165,9 @@ class PPOTrainer(Trainer):
         for phase, future in pending.items():  # Roles on different pools work at once.
             with self.recorder.timed(phase):
                 batch.union(future.get())
+        if taught:
+            with self.recorder.timed("teacher"), between_updates():
+                batch.union(taught())
         return batch
 
     def compute_advantages(self, batch: DataProto) -> DataProto:
@@ -141,8 +189,8 @@ class PPOTrainer(Trainer):
         """An optimizer step on `actor_loss` for each mini-batch. Returns their mean metrics."""
         roles, actor = self.config.actor_rollout_ref, self.actor_rollout
         loss: LossFn = self.actor_loss
-        minis = make_minibatches(batch, roles.actor, roles.rollout.n, self.seed(2))
-        if roles.actor.skip_zero_advantage and getattr(loss, "skips_zero_advantage", False):
+        minis = make_minibatches(batch, roles.actor, roles.rollout.n, self.seed(2), loss)
+        if roles.actor.skip_zero_advantage and getattr(loss, "skips_zero_advantage", False) and not self._reweights:
             minis = drop_zero_advantage_rows(minis, batch)
         # The first update runs on the old policy itself, so `ActorLoss` takes its own log-probs for the old ones.
         own_first = int(roles.actor.skip_old_log_prob and isinstance(loss, ActorLoss))
@@ -161,7 +209,8 @@ class PPOTrainer(Trainer):
         waited = max(0, self.config.trainer.critic_warmup - 1)  # The schedule starts with the actor's first update.
         lr = roles.actor.optim.lr_at(self._phase_step - waited, self._phase.steps - waited)
         with self.recorder.timed("update_actor"):
-            updates = (actor.update(part, loss, lr, part is parts[0], self.source.own_versions) for part in parts)
+            ready = map(self._reweighted, parts) if self._reweights else parts
+            updates = (actor.update(part, loss, lr, part is parts[0], self.source.own_versions) for part in ready)
             metrics = run_updates("actor", actor, updates, lr)
         metrics |= self._utilisation(actor.take_work(), self.recorder["timing_s/update_actor"])
         return metrics | {"actor/trained_sequences": sum(len(mini.rows) for mini in minis)}
@@ -187,7 +236,7 @@ class PPOTrainer(Trainer):
             The metrics, averaged over the mini-batches. Pass them to `recorder.add`.
         """
         with self.recorder.timed(f"update_{name}"):
-            minis = make_minibatches(batch, role, self.config.actor_rollout_ref.rollout.n, self.seed(1))
+            minis = make_minibatches(batch, role, self.config.actor_rollout_ref.rollout.n, self.seed(1), loss)
             lr = role.optim.lr_at(self._phase_step, self._phase.steps)
             return run_updates(name, group, (group.update(mini.of(batch, loss), loss, lr) for mini in minis), lr)
 
@@ -195,7 +244,7 @@ class PPOTrainer(Trainer):
         """Generate and score responses to the validation prompts."""
 
         def on_batch(batch: DataProto, first: bool) -> DataProto:
-            batch = self.annotate_validation(batch)
+            batch = self.annotate_validation(self._with_divergence(batch))
             self.tracking.keep_validation(self.global_step, batch, self.tokenizer)
             self.console.samples(batch, self.config.trainer.log_val_generations if first else 0)
             return batch
@@ -215,7 +264,29 @@ class PPOTrainer(Trainer):
         self.agents.start(placement, self.rule_scorer)
         stops = stop_token_ids(self.tokenizer, model.path, trust_remote_code=model.trust_remote_code)
         self.collector = Collector(config, stops, rollouts, self.rule_scorer, self.reward_model, self.agents)
+        self._further = FurtherPrompts(self.collector, self.prompts)
         return SyncSource(config, self.prompts, self.collector, self.recorder)
+
+    def _reweighted(self, part: DataProto) -> DataProto:
+        """By the policy as it is now. A pass of its own lets the weights be normalised alike on any layout."""
+        now = self.actor_rollout.compute_log_prob(part).get()["old_log_probs"]
+        correction = self.config.algorithm.rollout_correction
+        part["rollout_is_weights"], metrics = importance_weights(
+            correction, now, part["old_log_probs"], part["response_mask"]
+        )
+        self.recorder.add(metrics)
+        return part
+
+    def _with_divergence(self, batch: DataProto) -> DataProto:
+        """Where nothing else scores, minus the KL to the teacher does, so that higher is better as everywhere."""
+        if self._teachers:
+            kl = self._teachers.divergence(batch, self.actor_rollout)
+            batch["reward_parts"] = [
+                parts | {"teacher_kl": float(x)} for parts, x in zip(batch["reward_parts"], kl, strict=True)
+            ]
+            if not (self.rule_scorer or self.reward_model or self.agents.used):
+                batch["token_level_scores"] = -kl[:, None]
+        return batch
 
     def _columns_used(self) -> set[str]:
         return {*self.columns_needed(), *self.actor_loss.outputs}
@@ -255,14 +326,27 @@ class PPOTrainer(Trainer):
         self.resharding.sync()
 
     def _describe(self) -> list[str]:
-        own = [] if type(self.actor_loss) is ActorLoss else [f"recipe   its loss is {type(self.actor_loss).__name__}"]
+        own = (
+            []
+            if type(self.actor_loss) in (ActorLoss, DistillationLoss)
+            else [f"recipe   its loss is {type(self.actor_loss).__name__}"]
+        )
         return setup.describe(self.placement, self._columns_used()) + own
 
     def _set_up(self, stack: ExitStack) -> list[Phase]:
         code = algorithm_code(self.config, type(self.advantages), type(self.actor_loss))
         self.checkpoints.expect(ALGORITHM, self.config.algorithm.adv_estimator, code)
-        parts = setup.set_up(self.placement, self.checkpoints, self.run_folder, stack)
+        parts = setup.set_up(
+            self.placement, self.checkpoints, self.run_folder, stack, self.reward_functions, self.tools
+        )
         self.tokenizer, self.agents, self.prompts, self.rule_scorer, self._warmup, steps = parts
+        if isinstance(self.rule_scorer, BatchRewardManager):
+            caller = self.rule_scorer.caller
+            caller.state = lambda: SimpleNamespace(global_step=max(0, self.global_step - 1), max_steps=self.total_steps)
+        if self.config.distillation.enabled and self.config.trainer.mode != "explore":
+            self._teachers = Teachers(self.config, self.tokenizer, self.prompts.sources)
+        if self.config.actor_rollout_ref.ref.sync_interval and "ref_log_prob" not in self.columns_needed():
+            raise ConfigError("actor_rollout_ref.ref.sync_interval moves a reference policy that nothing reads.")
         self._utilisation = Utilisation(self.config)
         self._validates = bool(self.prompts.val_sets) and self.config.trainer.mode != "train"
         if not self._warmup:
@@ -273,7 +357,7 @@ class PPOTrainer(Trainer):
         return [warmup, Phase(self.step, steps, after=warmup.steps, begin=self._reset_optimizer)]
 
     def _start_workers(self, stack: ExitStack) -> int:
-        placement, generated = self.placement, None
+        placement, generated, self._further = self.placement, None, None
         self.config = config = setup.fit_to_memory(placement, self._columns_used())
         buffer = stack.enter_context(joined(config, self.run_folder)) if is_buffered(config) else None
         self.init_workers(placement)

@@ -17,6 +17,7 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.commands.offline import EvaluationConfig
 from hybridrl.config.plan import trained_roles
 from hybridrl.config.sections.data import DataConfig
+from hybridrl.config.sections.entries import teachers
 from hybridrl.config.sections.model import ModelConfig
 from hybridrl.config.sections.tracking import TRACKERS
 from hybridrl.data.errors import DataError, first_line
@@ -48,6 +49,8 @@ def check_names(config: Config) -> None:
         models.setdefault(config.critic.model.path, "critic.model.path")
     if reward_model.enable:
         models.setdefault(reward_model.model.path, "reward_model.model.path")
+    for name, teacher in teachers(config.distillation).items():
+        models.setdefault(teacher.model_path or "", f"distillation.teacher_models.{name}.model_path")
     # The run's own variables, such as a token, are not in force yet.
     ask_hub = not any(name.startswith(("HF_", "HUGGING_FACE_")) for name in config.trainer.env_vars)
     ask_hub &= os.environ.get("HYBRIDRL_USE_MODELSCOPE", "").lower() not in ("true", "1")
@@ -201,6 +204,7 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int, has_images
     from hybridrl.engine.megatron.support import without_tuning
     from hybridrl.engine.optimizer import build_optimizer
     from hybridrl.workers.base import layout_of, tokenizer_of
+    from hybridrl.workers.ref_policy import teacher_models
     from hybridrl.workers.reward_model import label_index
 
     roles, reward_model = config.actor_rollout_ref, config.reward.reward_model
@@ -210,6 +214,7 @@ def check_models(config: Config, tokenizer: Any, longest_prompt: int, has_images
             roles.ref.model.path, trust_remote_code=roles.model.trust_remote_code
         )
     others, actor_kind = trained_roles(config), load_model_config(roles.model).model_type
+    readers |= {f"distillation.teacher_models.{name}.model": model for name, model in teacher_models(config).items()}
     readers |= {f"{name}.model": role.model for name, role in others.items()}
     for key, model in readers.items():
         hf_config = load_model_config(model)

@@ -65,11 +65,12 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._signal: int | None = None
+        self.wanted = False  # By the program itself, which then ends as usual.
         self._since = 0.0
         self._before: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
-        return self._signal is not None
+        return self.wanted or self._signal is not None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

@@ -1,5 +1,6 @@
 """Setting up an RL run before any worker starts: its data, its reward and the checks."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,10 @@ from hybridrl.experience.agents import Agents
 from hybridrl.experience.buffer_source import offline_steps
 from hybridrl.experience.prompts import Prompts
 from hybridrl.planner import describe_run, require_fit
-from hybridrl.reward import REWARD_MANAGERS, RewardManager
+from hybridrl.reward import RewardManager
+from hybridrl.reward.functions import function_for
+from hybridrl.reward.in_process import RewardFunctions
+from hybridrl.reward.start import start_manager
 from hybridrl.runtime.console import say
 from hybridrl.trainer.preflight import check_back_ends, check_models
 from hybridrl.trainer.warmup import Warmup
@@ -32,21 +36,28 @@ class Parts(NamedTuple):
     rl_steps: int
 
 
-def set_up(placement: Placement, checkpoints: Checkpoints, run_folder: Path, stack: ExitStack) -> Parts:
+def set_up(
+    placement: Placement,
+    checkpoints: Checkpoints,
+    run_folder: Path,
+    stack: ExitStack,
+    functions: RewardFunctions | None = None,
+    tools: Sequence[Any] = (),
+) -> Parts:
     """`checkpoints` is told what the run reads, and refuses to resume a run that read something else."""
     config = placement.config
     options, manager, scores = config.trainer, config.reward.reward_manager, config.trainer.mode != "train"
     Pipeline(config.buffer)  # It checks the operators and their arguments.
     tokenizer = tokenizer_of(config.actor_rollout_ref.model)
-    agents = Agents(config, tokenizer, stack)
+    agents = Agents(config, tokenizer, stack, tools)
     prompts = Prompts(config, tokenizer, plan=agents.plan)
     stored = offline_steps(config, run_folder, checkpoints.resumes) if options.offline else None
     steps = options.total_training_steps or stored or options.total_epochs * prompts.sampler.steps_per_epoch
     say(f"data     {prompts}; {steps} steps")
     checkpoints.expect("data", prompts.source, prompts.identity())
     if scores:  # Otherwise the explorers do, and each keeps its own record.
-        source = config.custom_reward_function.path or manager.name
-        checkpoints.expect(REWARD, source, reward_code(config, prompts.scored_sources))
+        source = ", ".join(functions.names()) if functions else config.custom_reward_function.path or manager.name
+        checkpoints.expect(REWARD, source, reward_code(config, prompts.scored_sources, functions))
 
     warmup = Warmup(config, tokenizer) if config.warmup.steps else None
     # Also without one, since a resume that added or lost a warm-up would count its steps wrongly.
@@ -56,12 +67,24 @@ def set_up(placement: Placement, checkpoints: Checkpoints, run_folder: Path, sta
     check_models(config, tokenizer, prompts.longest, prompts.has_images)
     check_back_ends(config, placement.workers, installed=not placement.on_cluster)
     scorer = None
-    if scores and config.reward.effective_rule_weight and prompts.scored_sources:
-        scorer = REWARD_MANAGERS.get(manager.name)(config.reward, prompts.scored_sources, **manager.name_args)
+    chosen = functions or config.custom_reward_function.path or manager.name != "naive"
+    # Distillation alone needs no reward. It uses one that is there, to measure progress.
+    wanted = chosen or not config.distillation.alone or _built_in_scores(prompts)
+    if scores and wanted and config.reward.effective_rule_weight and prompts.scored_sources:
+        scorer = start_manager(config.reward, prompts.scored_sources, tokenizer, functions)
         stack.callback(scorer.close)
-        scorer.wait_ready()
         prompts.require_ground_truths(scorer.sources_with_truth)
     return Parts(tokenizer, agents, prompts, scorer, warmup, steps)
+
+
+def _built_in_scores(prompts: Prompts) -> bool:
+    try:
+        for source in prompts.scored_sources:
+            function_for(source)
+        prompts.require_ground_truths(prompts.scored_sources)
+    except HybridRLError:
+        return False
+    return True
 
 
 def describe(placement: Placement, columns: set[str]) -> list[str]:

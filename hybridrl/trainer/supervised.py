@@ -1,5 +1,6 @@
-"""SFT and DPO: one update a step on examples from files, with no rollout."""
+"""SFT, DPO and reward models: one update a step on examples from files, with no rollout."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -8,11 +9,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from hybridrl.algorithms.losses.supervised import DPOLoss, Pairs, SFTLoss
-from hybridrl.config.commands.supervised import DPOConfig, SFTConfig, SupervisedConfig
+from hybridrl.algorithms.losses.supervised import DPOLoss, Pairs, RewardModelLoss, SFTLoss
+from hybridrl.config.commands.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from hybridrl.config.plan import counted, update_limit
 from hybridrl.data.sampling.sampler import undone_on_error
 from hybridrl.engine import LossFn
+from hybridrl.engine.base import Head
 from hybridrl.experience.examples import Examples
 from hybridrl.experience.source import between_updates
 from hybridrl.protocol import DataProto
@@ -36,6 +38,7 @@ class SupervisedTrainer(Trainer):
     config: SupervisedConfig
     loss: LossFn
     core: tuple[str, ...] = ("loss",)  # The measures that are shown after a validation.
+    head: Head = "tokens"
 
     def step(self) -> Metrics:
         with between_updates(), undone_on_error(self.sampler):
@@ -51,14 +54,14 @@ class SupervisedTrainer(Trainer):
         return batch
 
     @abstractmethod
-    def measure(self, log_probs: Tensor, batch: DataProto) -> Measures:
-        """What validation reports."""
+    def measure(self, output: Tensor, batch: DataProto, /) -> Measures:
+        """What validation reports, from the loss's first output."""
 
     def validate(self) -> Metrics:
         metrics = {}
         for name in self.held_out:
             parts = [
-                self.measure(self.actor.infer(batch, log_probs="log_probs")["log_probs"], batch)
+                self.measure(self.actor.infer(batch, output=self.loss.outputs[0])["output"], batch)
                 for batch in self._validation_batches(name)
             ]
             for measure in parts[0]:
@@ -76,7 +79,7 @@ class SupervisedTrainer(Trainer):
             yield examples.batch(range(len(examples.dataset))[start : start + size])
 
     def init_workers(self, placement: Placement) -> None:
-        self.actor = placement.group(SupervisedWorker, self.config)
+        self.actor = placement.group(SupervisedWorker, self.config, self.head)
 
     @abstractmethod
     def _method(self) -> str: ...
@@ -96,10 +99,9 @@ class SupervisedTrainer(Trainer):
     def _set_up(self, stack: ExitStack) -> list[Phase]:
         config, data, placement = self.config, self.config.data, self.placement
         self.tokenizer = tokenizer = tokenizer_of(config.actor_rollout_ref.model)
-        self.examples = Examples(config, data, tokenizer, data.train_files)
-        self.held_out = {
-            name: Examples(config, data, tokenizer, files, "val") for name, files in data.validation.items()
-        }
+        examples = functools.partial(Examples, config, data, tokenizer, for_classifier=self.head != "tokens")
+        self.examples = examples(data.train_files)
+        self.held_out = {name: examples(files, "val") for name, files in data.validation.items()}
         self.sampler, dataset = self.examples.sampler(), self.examples.dataset
         steps = config.trainer.total_training_steps or config.trainer.total_epochs * self.sampler.steps_per_epoch
         self._validates = bool(self.held_out)
@@ -142,6 +144,12 @@ class DPOTrainer(SupervisedTrainer):
         self.loss = DPOLoss(config.dpo)
         self._held_out_reference: dict[tuple[str | None, int], Ragged] = {}
 
+    def step(self) -> Metrics:
+        metrics = super().step()
+        if self._move_reference_if_due(self.actor):
+            self._held_out_reference.clear()
+        return metrics
+
     def annotate(self, batch: DataProto) -> DataProto:
         with self.recorder.timed("ref"):
             return batch.union(self.ref_policy.compute_ref_log_prob(batch).get())
@@ -151,7 +159,7 @@ class DPOTrainer(SupervisedTrainer):
         return {name: (values, torch.ones_like(values)) for name, values in self.loss.measures(pairs).items()}
 
     def _validation_batches(self, name: str | None) -> Iterator[DataProto]:
-        known = self._held_out_reference  # The reference never changes.
+        known = self._held_out_reference  # Until the reference moves.
         for number, batch in enumerate(super()._validation_batches(name)):
             if (name, number) not in known:
                 known[name, number] = Ragged.from_dense(
@@ -162,9 +170,27 @@ class DPOTrainer(SupervisedTrainer):
 
     def init_workers(self, placement: Placement) -> None:
         super().init_workers(placement)
+        self._held_out_reference.clear()
         config, self.ref_policy = self.config, self.actor
         if not reference_is_actor(config):  # With no limit on the vocabulary, as the actor has none.
             self.ref_policy = placement.group(RefPolicyWorker, config, None, own=config.actor_rollout_ref.ref)
 
     def _method(self) -> str:
         return f"DPO with the {self.config.dpo.loss_type} loss and beta {self.config.dpo.beta:g}"
+
+
+class RMTrainer(SupervisedTrainer):
+    config: RMConfig
+    loss: RewardModelLoss
+    core, head = ("loss", "accuracy"), "values"
+
+    def __init__(self, config: RMConfig) -> None:
+        super().__init__(config)
+        self.loss = RewardModelLoss(config.rm)
+
+    def measure(self, values: Tensor, batch: DataProto) -> Measures:
+        found = self.loss.measures(values, {name: batch[name] for name in self.loss.columns})
+        return {name: (each, torch.ones_like(each)) for name, each in found.items()}
+
+    def _method(self) -> str:
+        return "a reward model, by the Bradley-Terry loss"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybridrl.algorithms import Groups
 from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config.sections.model import UpdateConfig
 from hybridrl.engine import LossFn
@@ -26,20 +27,27 @@ class MiniBatch(NamedTuple):
     def of(self, batch: DataProto, loss: LossFn, also: Iterable[str] = ()) -> DataProto:
         """What a worker needs of `batch` for this update."""
         part = batch.only([*TOKEN_COLUMNS, *loss.columns, *also])[self.rows]
-        part.meta_info["global_batch_info"] = self.info
+        part.meta_info |= {"global_batch_info": self.info, "topk": getattr(loss, "topk", 1)}
+        if getattr(loss, "whole_groups", False):
+            part["bond"] = Groups(part["uid"]).ids
         return part
 
 
-def make_minibatches(batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: int) -> list[MiniBatch]:
-    """The mini-batches of every epoch, in order."""
+def make_minibatches(
+    batch: DataProto, config: UpdateConfig, samples_per_prompt: int, seed: int, loss: LossFn | None = None
+) -> list[MiniBatch]:
+    """The mini-batches of every epoch, in order. They hold whole groups if the loss asks for that."""
     mask = batch.tensor_columns["response_mask"]
     tokens, width, size = row_counts(mask), width_of(mask), config.ppo_mini_batch_size * samples_per_prompt
-    episodes = Episodes(batch)
-    count = len(episodes.last_rows)
+    units = Episodes(batch).numbers
+    if getattr(loss, "whole_groups", False):
+        seen: dict[Any, int] = {}
+        units, size = np.array([seen.setdefault(uid, len(seen)) for uid in batch["uid"]]), config.ppo_mini_batch_size
+    count = int(units.max(initial=-1)) + 1
     random, minibatches = np.random.default_rng(seed), []
     for _ in range(config.ppo_epochs):
         # A mini-batch counts episodes, and takes all their rows.
-        places = (np.argsort(random.permutation(count)) if config.shuffle else np.arange(count))[episodes.numbers]
+        places = (np.argsort(random.permutation(count)) if config.shuffle else np.arange(count))[units]
         order = np.argsort(places, kind="stable")
         for rows in np.split(order, np.searchsorted(places[order], np.arange(size, count, size))):
             info = {

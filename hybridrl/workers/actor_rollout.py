@@ -1,16 +1,21 @@
 """The policy: its training engine, and beside it the rollout that it feeds."""
 
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 
 from hybridrl.algorithms import update_verdict
 from hybridrl.config import Config
 from hybridrl.config.plan import inference_limit, update_limit
-from hybridrl.engine import LossFn, MicroBatching, temperatures
+from hybridrl.engine import Engine, LossFn, MicroBatching, temperatures
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Load
 from hybridrl.engine.device import resolve_dtype
+from hybridrl.engine.hf.model import load_model_config
 from hybridrl.engine.packing import read_rows
 from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Stored
@@ -23,7 +28,8 @@ from hybridrl.transport.links import nccl_traits
 from hybridrl.transport.request import WeightUpdateRequest
 from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of, vision_options
 from hybridrl.workers.identity import Identity, model_identity
-from hybridrl.workers.ref_policy import reference_is_actor, reference_model
+from hybridrl.workers.modules import Modules
+from hybridrl.workers.ref_policy import reference_is_actor, reference_model, teacher_models
 from hybridrl.workers.rollout import RolloutHost
 from hybridrl.workers.work import Work, count_work, peak_flops
 
@@ -35,9 +41,10 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
     """The policy's training engine, and the rollout too where that is colocated."""
 
     _work = Work()
+    _frozen: Sequence[Engine] = ()
 
     def __init__(self, config: Config, exact_kl: bool = False) -> None:
-        """With `exact_kl` it also holds the reference policy, whose hidden states each micro-batch needs."""
+        """With `exact_kl` it also holds the reference or the teachers, whose hidden states each micro-batch needs."""
         self.config = config
         roles, device = config.actor_rollout_ref, config.trainer.device
         actor = roles.actor
@@ -48,11 +55,19 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         layout = layout_of(actor, actor.strategy)
         super().__init__(config, roles.model, layout, actor.optim, update_limit(config, actor, device), **options)
         self.infer_micro = MicroBatching(*inference_limit(config, roles.rollout, device))
-        if exact_kl and not reference_is_actor(config):
-            self.engine.reference = self.engine_cls(
-                reference_model(config), self._reference_layout, None, self.device, **options
-            )
-            self.offload()
+        self._modules = Modules(self.device)
+        if roles.ref.sync_interval:
+            self.engine.keep_average()
+        self._others = {}  # The models of the exact KL, by their names in a checkpoint.
+        if config.distillation.is_exact:
+            self._others = {f"teacher.{name}": model for name, model in teacher_models(config).items()}
+        elif exact_kl and not reference_is_actor(config):
+            self._others = {"reference": reference_model(config)}
+        layout = self._reference_layout
+        self._frozen = [self.engine_cls(model, layout, None, self.device, **options) for model in self._others.values()]
+        self.engine.reference = next(iter(self._frozen), None)
+        self.engine.teachers = self._frozen if config.distillation.is_exact else ()
+        self.offload()
         self.source = WeightSource(config, self.engine, self.rank, self.address, self.device)
         if roles.rollout.placement == "colocated" and config.trainer.mode != "train":
             self.make_room()  # An engine sizes its cache once, by what is free at its start.
@@ -61,14 +76,36 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.version = 0  # Steps that have updated the actor.
 
     def identity(self) -> Identity:
-        reference = model_identity(reference_model(self.config)) if self.engine.reference else {}
-        return super().identity() | {f"reference.{aspect}": value for aspect, value in reference.items()}
+        others = {name: model_identity(model) for name, model in self._others.items()}
+        return super().identity() | {f"{name}.{k}": value for name in others for k, value in others[name].items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": self.version}
+        return {"version": self.version, "modules": self._modules.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.version = state["version"]
+        self._modules.load_state_dict(state.get("modules", {}))
+
+    @register(Dispatch.ONE_TO_ALL)
+    def add_module(self, name: str, make: Callable[[int], torch.nn.Module], lr: float | None = None) -> None:
+        """Train `make(hidden_size)` along with the actor, at this peak rate. Call it in `init_workers`.
+
+        The actor's loss gets it as `outputs["modules"][name]`. Checkpoints hold it, with its optimizer's state.
+        """
+        roles = self.config.actor_rollout_ref
+        size = load_model_config(roles.model).get_text_config().hidden_size
+        seed = self.config.trainer.seed + len(self._modules.modules)
+        self._modules.add(name, lambda: make(size), seed, roles.actor.optim, lr)
+
+    def save_checkpoint(self, path: str) -> None:
+        super().save_checkpoint(path)
+        if self.rank == 0 and self._modules.modules:
+            save_file(self._modules.modules.state_dict(), Path(path, "modules.safetensors"))
+
+    def load_checkpoint(self, path: str) -> None:
+        super().load_checkpoint(path)
+        if (file := Path(path, "modules.safetensors")).is_file():
+            self._modules.modules.load_state_dict(load_file(file), strict=False)
 
     def onload(self, optimizer: bool = False) -> None:
         super().onload(optimizer)
@@ -79,8 +116,8 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self._move_reference("cpu")
 
     def _move_reference(self, device: torch.device | str) -> None:
-        if self.engine.reference and self._reference_layout.param_offload:
-            self.engine.reference.to(device)
+        for engine in self._frozen if self._reference_layout.param_offload else ():
+            engine.to(device)
 
     @register(Dispatch.DP_COMPUTE_PROTO, reads=BULK_COLUMNS, stores=BULK_COLUMNS)
     async def adopt(self, generated: DataProto) -> DataProto:
@@ -145,7 +182,7 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self.onload(optimizer=True)
         metrics: dict[str, Any]
         metrics, seen = temperatures.forward_backward(
-            self.engine, batch, loss, self.micro, ("log_probs", "entropy") if first else ()
+            self.engine, batch, self._modules.given_to(loss), self.micro, ("log_probs", "entropy") if first else ()
         )
         rows = read_rows(batch) if len(batch) and self.engine.reports else []
         self._work = self._work.plus(count_work((row.inputs for row in rows), sum(len(row.scored) for row in rows)))
@@ -155,8 +192,12 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         verdict = update_verdict(self.config.actor_rollout_ref.actor, metrics)
         if verdict != "step":
             self.engine.zero_grad()
-            return metrics | {"verdict": verdict}
-        return metrics | {"grad_norm": self.engine.optimizer_step(lr)}
+            metrics["verdict"] = verdict
+        else:
+            metrics["grad_norm"] = self.engine.optimizer_step(lr)
+            metrics |= self._modules.step(lr, self.engine.reports) if math.isfinite(metrics["grad_norm"]) else {}
+        self._modules.zero_grad()
+        return metrics
 
     @register(Dispatch.ONE_TO_ALL)
     def take_work(self) -> tuple[Work, float, Load]:

@@ -1,20 +1,22 @@
 """What all roles with a model share."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from hybridrl.config import Config, TrainedRoleConfig
+from hybridrl.config import Config, ConfigError, TrainedRoleConfig
 from hybridrl.config.plan import MicroLimit, update_limit
 from hybridrl.config.sections.megatron import MegatronConfig
 from hybridrl.config.sections.model import FSDPConfig, ModelConfig, OptimConfig, UpdateConfig
 from hybridrl.data import load_tokenizer
 from hybridrl.data.processor import Processor, load_processor
 from hybridrl.engine import Engine, LossFn, MicroBatching, temperatures
-from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Head
+from hybridrl.engine.base import CANDIDATES, TOKEN_COLUMNS, Head
 from hybridrl.engine.device import reuse_host_memory
 from hybridrl.engine.fsdp.engine import FSDPEngine
 from hybridrl.engine.hf import export
@@ -26,6 +28,11 @@ from hybridrl.transport.files import write_adapter
 from hybridrl.workers.identity import Identity, model_identity
 
 _WORKER_STATE: dict[str, Any] = {"kind": "worker's state", "version": 1}
+
+
+def objects(rows: Sequence[Any]) -> np.ndarray:
+    """A column of arrays, also if they all have one shape."""
+    return np.fromiter(rows, object, len(rows))
 
 
 def engine_class(strategy: str) -> Any:
@@ -82,25 +89,31 @@ class ModelWorker(Worker):
         if self.fsdp.param_offload or self.fsdp.optimizer_offload:
             self.engine.to("cpu", model=self.fsdp.param_offload, optimizer=self.fsdp.optimizer_offload)
 
-    @register(Dispatch.DP_COMPUTE_PROTO, reads=TOKEN_COLUMNS)
+    @register(Dispatch.DP_COMPUTE_PROTO, reads=(*TOKEN_COLUMNS, CANDIDATES))
     def infer(self, batch: DataProto, **names: str) -> DataProto:
         """`infer(batch, column="output")` returns a batch with that column, `(rows, time)`, without gradients.
 
-        A language model's outputs are `log_probs` and `entropy`; a value head's is `values`.
+        A language model's outputs are those that a loss can ask for; a value head's is `values`. One with a further
+        dimension is a column of arrays, each as long as its response. `batch.meta_info["topk"]` is the k.
         """
         self.onload()
         outputs = temperatures.infer(self.engine, batch, list(names.values()), self.infer_micro)
         self.offload()
-        result = DataProto.from_dict({column: outputs[name] for column, name in names.items() if name != ROUTING})
-        for column in (column for column, name in names.items() if name == ROUTING):
-            result[column] = outputs[ROUTING]
+        result = DataProto()
+        for column, name in names.items():
+            result[column] = outputs[name] if torch.is_tensor(outputs[name]) else objects(outputs[name])
         return result
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["ref_log_prob"])
     def compute_ref_log_prob(self, batch: DataProto) -> DataProto:
-        """`ref_log_prob`, `(rows, time)`: this model's log-probs, or under LoRA its base model's."""
-        with self.engine.without_adapter():
+        """`ref_log_prob`, `(rows, time)`: this model's log-probs, or its average's, or under LoRA its base model's."""
+        with self.engine.as_reference():
             return self.infer(batch, ref_log_prob="log_probs")
+
+    @register(Dispatch.ONE_TO_ALL)
+    def move_reference(self, share: float) -> None:
+        """Move the reference policy this share of the way to the actor. It needs `ref.sync_interval`."""
+        self.engine.move_average(share)
 
     @register(Dispatch.DP_COMPUTE_PROTO)
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
@@ -176,6 +189,11 @@ class ModelWorker(Worker):
     @register(Dispatch.ONE_TO_ALL)
     def load_checkpoint(self, path: str) -> None:
         """The weights alone, from what `save_checkpoint` wrote."""
+        if not self._learns:
+            raise ConfigError(
+                "A frozen role cannot take other weights, since no checkpoint would hold them. For a reference that "
+                "moves, set actor_rollout_ref.ref.sync_interval."
+            )
         self.onload()
         self.engine.load(path)
         self.offload()

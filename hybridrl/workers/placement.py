@@ -102,13 +102,16 @@ class Placement:
         self._pools: list[Any] = []
 
     def group(
-        self, worker_cls: type[Worker], *args: Any, own: PlacementConfig | None = None, **kwargs: Any
+        self, worker_cls: type[Worker], *args: Any, own: PlacementConfig | WorkerGroup | None = None, **kwargs: Any
     ) -> WorkerGroup:
         """Start `worker_cls(*args, **kwargs)` on every worker of a pool, and return the group that calls them.
 
-        The pool is the actor's, unless `own` is a role's config section with `enable_resource_pool` set.
+        The pool is the actor's, unless `own` is a role's config section with `enable_resource_pool` set, or a group
+        whose pool to share.
         """
-        if own is not None and own.enable_resource_pool:
+        if isinstance(own, WorkerGroup):
+            pool = own.pool
+        elif own is not None and own.enable_resource_pool:
             pool = self._pool([own.n_gpus_per_node] * own.nnodes)
         else:
             pool = self.shared_pool = self.shared_pool or self._pool(self._shared_shape)

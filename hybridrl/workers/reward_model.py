@@ -7,6 +7,7 @@ import torch
 
 from hybridrl.config import Config, ConfigError
 from hybridrl.config.plan import update_limit
+from hybridrl.data.classifier_text import classifier_tokens
 from hybridrl.engine.hf.model import classifies_tokens, load_model_config
 from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Ragged
@@ -51,20 +52,8 @@ class RewardModelWorker(ModelWorker):
         self._max_length = own.max_length or min(positions, self.tokenizer.model_max_length)
 
     def _encode(self, prompt: str | list[dict[str, Any]], response: str) -> list[int]:
-        if templated := bool(self.tokenizer.chat_template):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            conversation = [*messages, {"role": "assistant", "content": response}]
-            text = self.tokenizer.apply_chat_template(conversation, tokenize=False)
-        else:
-            text = (
-                (prompt if isinstance(prompt, str) else "\n".join(m["content"] for m in prompt)) + self._gap + response
-            )
-        options: dict[str, Any] = {"add_special_tokens": not templated, "verbose": False}
-        options |= {"truncation": True, "max_length": self._max_length} if self._cuts else {}
-        ids = self.tokenizer(text, **options)["input_ids"]
-        while len(ids) > 1 and ids[-1] == self._pad:  # A classifier was trained to read its last token that is no pad.
-            ids.pop()
-        return ids
+        cut = {"truncation": True, "max_length": self._max_length} if self._cuts else {}
+        return classifier_tokens(self.tokenizer, prompt, response, self._pad, self._gap, **cut)
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=["raw_prompt", "response_text", "uid"])
     def compute_rm_score(self, batch: DataProto) -> DataProto:

@@ -120,7 +120,8 @@ class RolloutHost(Worker):
             return await self._run_episodes(prompts, options)
         roles, data = self.config.actor_rollout_ref, self.config.data
         columns = zip(prompts["prompt_ids"], prompts["sampling"], prompts["seed"].tolist(), strict=True)
-        requests = [GenerationRequest(*row, with_routing=roles.actor.router_replay.mode == "R3") for row in columns]
+        routing, topk = roles.actor.router_replay.mode == "R3", min(roles.rollout.topk_log_probs, len(self.tokenizer))
+        requests = [GenerationRequest(*row, with_routing=routing, topk=topk) for row in columns]
         if with_images := "prompt_images" in prompts:
             requests = [replace(r, images=images) for r, images in zip(requests, prompts["prompt_images"], strict=True)]
         rollout, prefix = self.rollout, uuid.uuid4().hex

@@ -2,16 +2,19 @@
 
 from hybridrl.config import Config
 from hybridrl.config.plan import update_limit
+from hybridrl.engine.base import Head
 from hybridrl.workers.base import ModelWorker, layout_of, tokenizer_of, vision_options
 
 
 class SupervisedWorker(ModelWorker):
     """Its softmax is over every row of the output layer, as that of whatever will run the saved model."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, head: Head = "tokens") -> None:
         model, actor = config.actor_rollout_ref.model, config.actor_rollout_ref.actor
         self.tokenizer = tokenizer_of(model)
         layout, limit = layout_of(actor, actor.strategy), update_limit(config, actor, config.trainer.device)
-        super().__init__(config, model, layout, actor.optim, limit, **vision_options(config, actor))
+        super().__init__(config, model, layout, actor.optim, limit, head=head, **vision_options(config, actor))
+        if config.actor_rollout_ref.ref.sync_interval:
+            self.engine.keep_average()
 
     supervised_update = ModelWorker.update

@@ -1,12 +1,12 @@
-algorithm:
-  adv_estimator: none
+distillation:
+  enabled: true
+  distillation_loss: {loss_mode: full, use_task_rewards: false}
+  teacher_models:
+    teacher_model:
+      model_path: ${actor_rollout_ref.ref.model.path}
 reward:
-  reward_manager: {name: unscored}
+  rule_weight: 0
 actor_rollout_ref:
-  actor:
-    use_kl_loss: true
-    kl_loss_type: full
-    kl_loss_coef: 1.0
   rollout:
     n: 1
     val_kwargs: {do_sample: true, temperature: 1.0}

@@ -19,6 +19,7 @@ MARK = "<!-- scripts/maintenance/reference_pages.py writes the rest of this page
 COMMANDS = {
     "sft": "supervised:SFTConfig",
     "dpo": "supervised:DPOConfig",
+    "rm": "supervised:RMConfig",
     "curate": "curate:CurateConfig",
     "generate": "offline:ClassicGenerationConfig",
     "eval": "offline:EvaluationConfig",

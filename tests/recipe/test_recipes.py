@@ -1,6 +1,5 @@
 import math
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -11,30 +10,11 @@ import pytest
 import torch
 
 from hybridrl import algorithms
-from hybridrl.reward import REWARD_MANAGERS
 from tests.runs import Run, overrides
 from tests.tiny import save_tiny
 
 RECIPES = Path(__file__).parents[2] / "recipe"
 NAMES = sorted(path.parent.name for path in RECIPES.glob("*/main.py"))
-
-
-@pytest.fixture
-def execute(monkeypatch):
-    """Run a recipe's file in this process, and forget what it registered."""
-    for registry in (
-        algorithms.ADV_ESTIMATORS,
-        algorithms.POLICY_LOSSES,
-        algorithms.SAMPLING_STRATEGIES,
-        REWARD_MANAGERS,
-    ):
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
-
-    def execute(name, argv=None):
-        monkeypatch.setattr(sys, "argv", ["main.py", *(argv or ())])
-        return runpy.run_path(str(RECIPES / name / "main.py"), run_name="recipe" if argv is None else "__main__")
-
-    return execute
 
 
 def small(folder, model, *settings):
@@ -45,6 +25,7 @@ def small(folder, model, *settings):
 def test_each_recipe_trains(tmp_path, tiny, execute, name):
     own = {
         "dapo": ["algorithm.overlong_buffer.len=2"],
+        "self_correct": ["data.max_prompt_length=256"],
         "prime": ["data.gen_batch_size=7", "prm.optim.lr=1e-3"],
         "distill": [f"ref.model.path={save_tiny(tmp_path / 't', 'qwen3')}", f"data.val_files={tmp_path}/rows.jsonl"],
     }

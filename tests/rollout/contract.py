@@ -116,6 +116,18 @@ class RolloutContract:
         [aborted] = in_mid_flight(rollout, [long], rollout.abort)
         assert aborted.finish_reason == "abort" and len(aborted.token_ids) < LONG
 
+    @torch.no_grad()
+    def test_the_likeliest_tokens_are_those_of_transformers(self, rollout):
+        kinds = [(SamplingParams(9, 0.7), 3), (SamplingParams(9, 0), 25), (SamplingParams(5, 1.5, top_k=2), 4)]
+        requests = [GenerationRequest(PROMPTS[1], params, 5, topk=k) for params, k in [*kinds, (SamplingParams(7), 0)]]
+        *results, plain = run(rollout, requests)
+        for (params, k), result in zip(kinds, results, strict=True):
+            logits = self.model(0)(torch.tensor([PROMPTS[1] + result.token_ids])).logits[0, len(PROMPTS[1]) - 1 : -1]
+            values, ids = (logits[:, :VOCAB] / (params.temperature or 1)).log_softmax(-1).topk(k)
+            found = torch.tensor(result.likeliest)
+            assert found[..., 0].tolist() == ids.tolist() and torch.allclose(found[..., 1], values, atol=5e-4)
+        assert not plain.likeliest
+
     def test_it_matches_transformers_after_sleep_and_wake(self, rollout):
         rollout.sleep()
         rollout.wake()

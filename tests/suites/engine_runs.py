@@ -4,6 +4,7 @@ Each sync compares the checksums of what every engine worker received with the t
 engine's log-probs with the trainer's to 0.002. So a run that ends with changed weights has proved its syncs.
 """
 
+import contextlib
 import os
 import signal
 from typing import ClassVar
@@ -11,6 +12,7 @@ from typing import ClassVar
 import pytest
 
 from hybridrl.config.sections.rollout import RolloutConfig
+from hybridrl.engine.hf.model import distinct_weights
 from hybridrl.errors import HybridRLError
 from hybridrl.single_controller import RayResourcePool, Worker, WorkerGroup, register
 from hybridrl.trainer import PPOTrainer
@@ -18,9 +20,12 @@ from tests.agent.caller import Agents
 from tests.agent.taught import FUNCTIONS, assert_whole_episodes, save_taught
 from tests.models.kinds import Plain
 from tests.models.test_runs import data_for
+from tests.oracle import relative_error
+from tests.replay import load
 from tests.rollout.contract import make_rollout
 from tests.runs import on_pool, train
 
+LOSS = "distillation.distillation_loss"
 TWO_TURNS = """
 from hybridrl.agent import AgentLoop, register_agent_loop
 
@@ -63,6 +68,29 @@ class EngineRuns:
             return run
 
         return go
+
+    def test_a_served_teacher_teaches_as_the_same_model_in_the_run(self, tmp_path, tiny):
+        student, teacher = tiny("llama", **self.shape), tiny("llama", seed=3, **self.shape)
+        config = RolloutConfig(name=self.backend, kv_cache_mb=32, timeout=300)
+        with contextlib.closing(make_rollout(self.backend, teacher, config)) as server:
+            server.load_weights(distinct_weights(load(teacher)), 0)
+            served = f"url={server.connection.url}", f"engine={self.backend}", "api_key_env=TEACHERS_KEY"
+
+            def distil(name, mode, keys, *more):
+                common = f"""
+                    distillation.enabled=true {LOSS}.loss_mode={mode} {LOSS}.topk=5 {LOSS}.use_task_rewards=false
+                    trainer.env_vars.TEACHERS_KEY={server.connection.key}
+                """
+                words = [f"distillation.teacher_models.teacher_model.{key}" for key in keys]
+                return train(tmp_path / f"{name}-{mode}", student, *common.split(), *words, *more)
+
+            for mode in ("k3", "forward_kl_topk"):
+                expected = distil("loaded", mode, [f"model_path={teacher}"])
+                assert relative_error(distil("served", mode, served).change(student), expected.change(student)) < 5e-3
+            longer = "trainer.total_training_steps=16", "actor.optim.optimizer=AdamW", "actor.optim.lr=3e-3"
+            kl = distil("longer", "k1", served, f"{LOSS}.use_policy_gradient=true", *longer).series("distillation/kl")
+            print(f"KL: {sum(kl[:4]) / 4:.3f} -> {sum(kl[-4:]) / 4:.3f}")
+            assert sum(kl[-4:]) < 0.9 * sum(kl[:4])
 
     def test_one_replica_of_tensor_parallel_size_2(self, go):
         go("rollout.tensor_model_parallel_size=2")

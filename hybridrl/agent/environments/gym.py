@@ -1,6 +1,5 @@
 """The loop for text environments with Gymnasium's interface."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,6 +10,7 @@ from hybridrl.agent.episode import Episode
 from hybridrl.agent.loops import AgentLoop, Context, register_agent_loop
 from hybridrl.data import Task
 from hybridrl.errors import ConfigError, import_extra
+from hybridrl.runtime.threads import run_to_end
 from hybridrl.runtime.user_code import load_named
 
 _KEY = f"{LOOP_ARGS}.gym"
@@ -33,7 +33,7 @@ class GymLoop(AgentLoop):
     @classmethod
     def check(cls, env: str, env_kwargs: dict[str, Any] | None = None) -> None:
         if hasattr(made := _make(str(env), env_kwargs or {}), "close"):
-            asyncio.run(threads.call(made.close))
+            run_to_end(threads.call(made.close))
 
     @classmethod
     def tasks(cls, split: str, seed: int, /, **_: Any) -> Iterator[dict[str, Any]]:

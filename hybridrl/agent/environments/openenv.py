@@ -14,6 +14,7 @@ from hybridrl.agent.policy import Policy
 from hybridrl.agent.tools.base import BaseTool, ToolResponse, tool_schema
 from hybridrl.agent.tools.session import ToolSession
 from hybridrl.data import Task
+from hybridrl.runtime.threads import run_to_end
 
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 _FENCE = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
@@ -37,7 +38,7 @@ class OpenEnvLoop(AgentLoop):
             async with connect(str(env), python):
                 pass
 
-        asyncio.run(reach())
+        run_to_end(reach())
 
     @classmethod
     def tasks(cls, split: str, seed: int, /, **_: Any) -> Iterator[dict[str, Any]]:

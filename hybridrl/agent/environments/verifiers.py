@@ -12,6 +12,7 @@ from hybridrl.agent.environments.servers import URL, Servers
 from hybridrl.agent.loops import AgentLoop, Context, register_agent_loop
 from hybridrl.data import Task
 from hybridrl.errors import ConfigError
+from hybridrl.runtime.threads import run_to_end
 
 _KEY = f"{LOOP_ARGS}.verifiers"
 _SERVERS = Servers("verifiers", _KEY)
@@ -49,7 +50,7 @@ class VerifiersLoop(AgentLoop):
     def check(cls, max_concurrent: int = 1, **args: Any) -> None:
         if not isinstance(max_concurrent, int) or max_concurrent < 1:
             raise ConfigError(f"{_KEY}.max_concurrent takes a whole number from 1 up.")
-        asyncio.run(_ask("check", args))
+        run_to_end(_ask("check", args))
 
     @classmethod
     def tasks(cls, split: str, seed: int, /, **args: Any) -> list[dict[str, Any]] | Iterator[dict[str, Any]]:
@@ -57,7 +58,7 @@ class VerifiersLoop(AgentLoop):
         apart = split == "val" and bool(args.get("val_taskset"))
 
         def fetch(start: int) -> tuple[list[dict[str, Any]], bool]:
-            answer = asyncio.run(_ask("tasks", args, val=apart, start=start, count=_AT_A_TIME))
+            answer = run_to_end(_ask("tasks", args, val=apart, start=start, count=_AT_A_TIME))
             return [_row(task, str(args["env"]), apart) for task in answer["tasks"]], answer["endless"]
 
         def endlessly(rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -78,4 +78,8 @@ def functions_in(path: str) -> list[Callable[[], BaseTool]]:
     public = [f for name, f in functions.items() if f.__module__ == module.__name__ and not name.startswith("_")]
     if not (marked or public):
         raise ConfigError(f"{_KEY}: {path} defines no function.")
-    return [functools.partial(FunctionTool, f, **getattr(f, "tool_options", {})) for f in marked or public]
+    return makers_of(marked or public)
+
+
+def makers_of(functions: Iterable[Callable[..., Any]]) -> list[Callable[[], BaseTool]]:
+    return [functools.partial(FunctionTool, f, **getattr(f, "tool_options", {})) for f in functions]

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema
-from hybridrl.agent.tools.functions import functions_in
+from hybridrl.agent.tools.functions import functions_in, makers_of
 from hybridrl.agent.tools.mcp import McpServer
 from hybridrl.config.files import read_yaml
 from hybridrl.config.sections.agent import MultiTurnConfig
@@ -28,9 +28,9 @@ _ENTRY_KEYS = ("class_name", "config", "tool_schema", "mcp")
 
 
 class Toolbox:
-    def __init__(self, config: MultiTurnConfig) -> None:
+    def __init__(self, config: MultiTurnConfig, functions: Sequence[Callable[..., Any]] = ()) -> None:
         self._servers: list[McpServer] = []
-        self._makers: list[Callable[[], BaseTool]] = []
+        self._makers = makers_of(functions)
         try:
             if config.tool_config_path:
                 self._read(Path(config.tool_config_path), config.tool_timeout)

@@ -68,7 +68,7 @@ class ActorLoss:
         self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor], info: Mapping[str, Any]
     ) -> tuple[Tensor, Metrics]:
         config = copy.copy(self.config)
-        config.global_batch_info = _with_scale_factor(info, config.loss_scale_factor)
+        config.global_batch_info = with_scale_factor(info, config.loss_scale_factor)
         mode = config.loss_agg_mode
         mask = batch["response_mask"].bool()
         log_prob = zero_masked(outputs["log_probs"], mask)
@@ -102,7 +102,7 @@ class ActorLoss:
             current = log_prob.detach()
             means["actor/policy_kl"] = masked_mean(k3(old_log_prob, current, cap=torch.inf), mask)
             means["actor/ratio_mean"] = masked_mean((current - old_log_prob).clamp(max=MAX_LOG_RATIO).exp(), mask)
-        return _additive(loss, sums, means, mask, info)
+        return additive(loss, sums, means, mask, info)
 
 
 class WithRolloutWeights:
@@ -112,6 +112,7 @@ class WithRolloutWeights:
         self._loss, self._correction = loss, correction
         self.outputs = tuple(dict.fromkeys([*loss.outputs, "log_probs"]))
         self.columns = tuple(dict.fromkeys([*loss.columns, "response_mask", "old_log_probs", "rollout_log_probs"]))
+        vars(self).update({name: getattr(loss, name) for name in ("topk", "whole_groups") if hasattr(loss, name)})
 
     def __call__(
         self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor], info: Mapping[str, Any]
@@ -125,7 +126,7 @@ class WithRolloutWeights:
             "rollout_corr/rollout_is_mean": masked_mean(weights, mask),
             "rollout_corr/rollout_is_oob_ratio": masked_mean(weights != ratio, mask),
         }
-        return loss, {**metrics, **_additive(loss, {}, means, mask, info)[1]}
+        return loss, {**metrics, **additive(loss, {}, means, mask, info)[1]}
 
 
 def update_verdict(config: ActorLossConfig, metrics: Mapping[str, Any]) -> Literal["step", "skip", "stop"]:
@@ -196,17 +197,17 @@ class ValueLoss:
             mask,
             config.cliprange_value,
             self._agg_mode,
-            **_with_scale_factor(info, self._scale_factor),
+            **with_scale_factor(info, self._scale_factor),
         )
         means = {"critic/vf_clipfrac": clipped, "critic/vpred_mean": masked_mean(outputs["values"], mask)}
-        return _additive(config.vf_coef * loss, {"critic/vf_loss": loss}, means, mask, info)
+        return additive(config.vf_coef * loss, {"critic/vf_loss": loss}, means, mask, info)
 
 
-def _with_scale_factor(info: Mapping[str, Any], configured: float | None) -> dict[str, Any]:
+def with_scale_factor(info: Mapping[str, Any], configured: float | None) -> dict[str, Any]:
     return {**info, "loss_scale_factor": configured or info.get("loss_scale_factor")}
 
 
-def _additive(
+def additive(
     loss: Tensor, sums: Metrics, means: Mapping[str, Any], mask: Tensor, info: Mapping[str, Any]
 ) -> tuple[Tensor, Metrics]:
     """Turn this micro-batch's token means into its share of the mini-batch's."""

@@ -40,6 +40,15 @@ class SFTLoss:
         return loss, {"train/loss": loss.detach()}
 
 
+def _paired_rows(batch: Mapping[str, Tensor]) -> Tensor:
+    """Each pair's chosen and rejected row, from rows in any order. Those of a pair have the same `bond`."""
+    bond, chosen = batch["bond"], batch["chosen"].bool()
+    winners, losers = (rows[bond[rows].argsort()] for rows in (chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]))
+    if not torch.equal(bond[winners], bond[losers]):
+        raise ValueError("Each chosen reply must be in one micro-batch with its rejected one.")
+    return torch.stack([winners, losers], 1)
+
+
 class Pairs(NamedTuple):
     """Each is `(pairs, 2)`: the chosen reply, then the rejected one."""
 
@@ -49,12 +58,8 @@ class Pairs(NamedTuple):
 
     @classmethod
     def of(cls, log_probs: Tensor, batch: Mapping[str, Tensor]) -> "Pairs":
-        """From rows in any order. Those of a pair have the same `bond`."""
-        bond, chosen, mask = batch["bond"], batch["chosen"].bool(), batch["response_mask"].bool()
-        winners, losers = (rows[bond[rows].argsort()] for rows in (chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]))
-        if not torch.equal(bond[winners], bond[losers]):
-            raise ValueError("Each chosen reply must be in one micro-batch with its rejected one.")
-        log_probs, rows = zero_masked(log_probs, mask), torch.stack([winners, losers], 1)
+        rows, mask = _paired_rows(batch), batch["response_mask"].bool()
+        log_probs = zero_masked(log_probs, mask)
         # Token by token first: the difference of two long sums would lose its digits.
         log_ratios = (log_probs - zero_masked(batch["ref_log_prob"], mask)).sum(-1)
         return cls(log_probs.sum(-1)[rows], log_ratios[rows], mask.sum(-1).clamp(min=1)[rows])
@@ -130,4 +135,34 @@ class DPOLoss:
         if self.config.sft_coef:
             shares["sft_loss"] = -pairs.log_probs[:, 0].sum() / info["chosen_tokens"]
             shares["loss"] = shares["loss"] + self.config.sft_coef * shares["sft_loss"]
+        return shares["loss"], {f"train/{name}": share.detach() for name, share in shares.items()}
+
+
+@dataclass
+class RewardModelLossConfig(Section):
+    center_rewards_coefficient: float = option(
+        0.0, "The factor on the squared sum of a pair's scores, which keeps them around 0.", at_least=0
+    )
+
+
+class RewardModelLoss:
+    """Bradley-Terry: -log sigmoid(the chosen reply's score - the rejected one's)."""
+
+    outputs: tuple[str, ...] = ("values",)
+    columns: tuple[str, ...] = ("bond", "chosen")
+
+    def __init__(self, config: RewardModelLossConfig) -> None:
+        self.config = config
+
+    def measures(self, values: Tensor, batch: Mapping[str, Tensor]) -> Metrics:
+        """One value for each pair."""
+        chosen, rejected = values[:, 0][_paired_rows(batch)].unbind(1)
+        margin = chosen - rejected
+        loss = -logsigmoid(margin) + self.config.center_rewards_coefficient * (chosen + rejected).square()
+        return {"loss": loss, "accuracy": (margin > 0).float(), "margin": margin, "mean_score": (chosen + rejected) / 2}
+
+    def __call__(
+        self, outputs: Mapping[str, Tensor], batch: Mapping[str, Tensor], info: Mapping[str, Any]
+    ) -> tuple[Tensor, Metrics]:
+        shares = {name: each.sum() / info["pairs"] for name, each in self.measures(outputs["values"], batch).items()}
         return shares["loss"], {f"train/{name}": share.detach() for name, share in shares.items()}

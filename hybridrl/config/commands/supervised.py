@@ -1,11 +1,11 @@
-"""The configs of `main_sft` and `main_dpo`: those keys of an RL run that they read, and their own."""
+"""The configs of `main_sft`, `main_dpo` and `main_rm`: those keys of an RL run that they read, and their own."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from hybridrl.algorithms import AlgoConfig
-from hybridrl.algorithms.losses.supervised import DPOLossConfig, SFTLossConfig
+from hybridrl.algorithms.losses.supervised import DPOLossConfig, RewardModelLossConfig, SFTLossConfig
 from hybridrl.config.fields import keys_of
 from hybridrl.config.schema import Config
 from hybridrl.config.sections.asynchronous import AsynchronyConfig
@@ -106,7 +106,10 @@ _VERL_DEFAULTS: dict[str, dict[str, Any]] = {
         "data.text_pairs": "chat",
     },
 }
-_RL_SECTIONS = r"(critic|reward|reward_model|custom_reward_function|algorithm|buffer|warmup|actor_rollout_ref\.rollout)"
+_RL_SECTIONS = (
+    r"(critic|reward|reward_model|custom_reward_function|algorithm|buffer|warmup|distillation"
+    r"|actor_rollout_ref\.rollout)"
+)
 _RL_ONLY = Refused("it belongs to reinforcement learning (main_ppo)")
 
 
@@ -189,3 +192,20 @@ class DPOConfig(SupervisedConfig):
     def check(self) -> None:
         super().check()
         self.dpo.check()
+
+
+@dataclass
+class RMConfig(SupervisedConfig):
+    key_rules: ClassVar[dict[str, KeyRule]] = {
+        rf"({_REF}|ref|dpo)\..+": Refused("a reward model has no reference policy")
+    } | SupervisedConfig.key_rules
+    # In RL it reads each response in its chat template.
+    defaults: ClassVar[dict[str, Any]] = SupervisedConfig.defaults | {
+        "data.text_pairs": "chat",
+        "trainer.total_epochs": 1,
+        "trainer.experiment_name": "rm",
+    }
+
+    data: DPODataConfig = section(DPODataConfig)
+    actor_rollout_ref: SFTRolesConfig = section(SFTRolesConfig)
+    rm: RewardModelLossConfig = section(RewardModelLossConfig)

@@ -52,6 +52,10 @@ class RefModelConfig(Section):
 @dataclass
 class RefConfig(InferenceConfig, PlacementConfig):
     model: RefModelConfig = section(RefModelConfig)
+    sync_interval: int = option(
+        0, "Move the reference towards the actor after every so many steps; 0, never.", at_least=0
+    )
+    mixup_alpha: float = option(1.0, "The share of the way that it then moves; 1 resets it.", above=0, at_most=1)
     megatron: MegatronConfig = section(MegatronConfig)
     fsdp_config: FSDPConfig = section(FSDPConfig)
 

@@ -88,6 +88,7 @@ class RolloutConfig(InferenceConfig, PlacementConfig):
         "The KV cache of one worker, in MiB; unset, 2,048 on CPU and what the share above leaves otherwise.",
         above=0,
     )
+    topk_log_probs: int = option(0, "Also return so many of the likeliest tokens at each place.", at_least=0)
     free_cache_engine: bool = option(True, "Free the rollout's memory while the actor trains.")
     use_tuned_decoder: bool = option(True, "Use the fused forward pass for Llama, Mistral, Qwen2 and Qwen3.")
     log_prob_tolerance: float | None = option(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hybridrl.algorithms import AlgoConfig, estimator_inputs
 from hybridrl.config.buffer import BufferConfig
 from hybridrl.config.sections.data import DataConfig
+from hybridrl.config.sections.distillation import DistillationConfig
 from hybridrl.config.sections.roles import ActorRolloutRefConfig, CriticConfig, RewardModelConfig, RewardsConfig
 from hybridrl.config.sections.trainer import TrainerConfig
 from hybridrl.config.sections.warmup import WarmupConfig
@@ -24,6 +25,7 @@ class RunSections(Section):
     trainer: TrainerConfig = section(TrainerConfig)
     buffer: BufferConfig = section(BufferConfig)
     warmup: WarmupConfig = section(WarmupConfig)
+    distillation: DistillationConfig = section(DistillationConfig)
 
     # Of the longest sequences, how many the default token budget holds. The planner lowers it where memory is short.
     sequences_per_pass: int = field(default=2, compare=False, repr=False)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybridrl.config.verl.rules import Given
+from hybridrl.errors import ConfigError
 
 ARR = "actor_rollout_ref"
 ACTOR, ROLLOUT, REWARD_MODEL = f"{ARR}.actor", f"{ARR}.rollout", "reward.reward_model"
@@ -49,6 +50,21 @@ def lora(given: Given) -> dict[str, Any]:
     return {f"{model}.lora_alpha": alpha} if rank is None or alpha != 32 else {}
 
 
+def _fsdp_section(role: str) -> str:
+    return f"{role}.{'fsdp_config' if role.startswith(ARR) else 'fsdp'}"
+
+
+def veomni(given: Given) -> dict[str, Any]:
+    role, key = given.groups
+    return {f"{_fsdp_section(role)}.{key.replace('ulysses', 'ulysses_sequence')}": given.value}
+
+
+def turbo(given: Given) -> dict[str, Any]:
+    """verl's own config lists these at 1, which under another engine must not mean that nothing is sharded."""
+    key = "fsdp_size" if given.groups[1] == "fully_shard" else "ulysses_sequence_parallel_size"
+    return {f"{_fsdp_section(given.groups[0].rpartition('.')[0])}.{key}": given.value} if _number(given) > 1 else {}
+
+
 def importance_cap(given: Given) -> dict[str, Any]:
     key = "algorithm.rollout_correction.rollout_is"
     return {key: "token", f"{key}_threshold": given.value} if _number(given) > 0 else {}
@@ -61,6 +77,13 @@ def adaptations(values: Mapping[str, Any], notices: list[str]) -> dict[str, Any]
         # Megatron's `adam` decays weights as AdamW does, and PyTorch's does not.
         if values.get(f"{role}.strategy") == "megatron" and values.get(f"{role}.optim.optimizer") == "adam":
             settings[f"{role}.optim.optimizer"] = "AdamW"
+    correction, loss = "algorithm.rollout_correction", f"{ACTOR}.policy_loss.loss_mode"
+    if values.get(f"{correction}.bypass_mode") and values[f"{correction}.loss_type"] == "reinforce":
+        if values[loss] not in ("vanilla", "gpg"):
+            raise ConfigError(f"{correction}.loss_type=reinforce and {loss}={values[loss]} name two losses.")
+        settings[loss] = "gpg"
+    if values.get("distillation.enabled") and not values["distillation.distillation_loss.use_task_rewards"]:
+        settings["algorithm.adv_estimator"] = "zero"  # So that it needs neither a critic nor groups.
     key, pool = f"{ROLLOUT}.tensor_model_parallel_size", values.get(f"{ROLLOUT}.enable_resource_pool")
     per_node, nodes = (values[f"{ROLLOUT if pool else 'trainer'}.{name}"] for name in ("n_gpus_per_node", "nnodes"))
     size, launched = values.get(key, 1), values.get(f"{ROLLOUT}.name") != "native" and not values.get(f"{ROLLOUT}.urls")

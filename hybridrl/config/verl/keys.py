@@ -15,6 +15,7 @@ _TRAINED = f"{{{ACTOR},critic}}"
 _ANY_ROLE = f"{{{ACTOR},{ARR}.ref,critic,{REWARD_MODEL}}}"
 _ENGINES = "{fsdp_config,fsdp,megatron}"
 _OFF = (False,)
+_FSDP_LIKE = ("fsdp", "fsdp2", "dp", "fsdp_turbo", "veomni")
 _ASYNCHRONY = "asynchrony counts whole steps here: set trainer.max_staleness and trainer.sync_interval"
 
 _SPEED = Ignored("it only tunes verl's speed")
@@ -25,6 +26,7 @@ _ENGINE_SPEED = Ignored(
     "it only tunes the engine's speed; give the engine's own option in actor_rollout_ref.rollout.engine_kwargs"
 )
 _LOGS = Ignored("it only sets what verl logs or profiles")
+_TEACHER = Ignored("a teacher runs on the training engine, with the reference policy's layout and micro-batches")
 _STREAMED = Ignored("weights are always converted as they stream")
 _OTHER_BACK_END = Refused("it belongs to a back end that is not here. Use fsdp2 or megatron")
 _OWN_CLASS = Refused("verl's classes do not plug in here. A recipe subclasses the trainer (docs/recipes.md)")
@@ -71,12 +73,24 @@ _ENTRIES: dict[str, KeyRule] = {
     "*.model.override_config.model_config": Refused("it takes a section of keys", ({},)),
     "*.model.override_config.moe_config.*": Refused("a router is always trained with its model", _OFF),
     f"{ROLLOUT}.engine_kwargs.vllm.disable_mm_preprocessor_cache": Ignored("it only turns off a cache"),
+    "distillation.teacher_models.*.inference.name": Renamed(r"distillation.teacher_models.\1.engine"),
+    "distillation.teacher_models.*.{num_replicas,_target_}": _TEACHER,
+    "distillation.teacher_models.*.inference.*": _TEACHER,
 }
 
 # Names match whole keys, as in a shell, and the first that matches decides.
 TABLE: dict[str, dict[str, KeyRule]] = {
     "Back ends and the cluster": {
         "model_engine": Renamed(f"{ACTOR}.strategy"),
+        f"{ACTOR}.model_engine": Renamed(f"{ACTOR}.strategy"),
+        "*.veomni.{param_offload,optimizer_offload,fsdp_size,ulysses_parallel_size}": Converted(
+            "the same setting of FSDP2", conversions.veomni
+        ),
+        "*.{veomni,turbo_config.distributed}.expert_parallel_size": Refused("FSDP2 has no expert parallelism", (1,)),
+        "*.veomni.{enable_full_shard,attn_implementation,moe_implementation,init_device,forward_prefetch}": _SPEED,
+        "*.turbo_config.distributed.{fully_shard,ulysses}_parallel_size": Converted(
+            "the same setting of FSDP2, if above 1", conversions.turbo
+        ),
         "*._target_": Refused(_OWN_CLASS.reason, lambda value: str(value).startswith(("verl.", "hybridrl."))),
         "*.{veomni,torchtitan,automodel,mindspeed}.*": _OTHER_BACK_END,
         "*.optim.{name,decay_type,min_lr_factor,lr_min,lr_start,lr_decay_ratio}": _OTHER_BACK_END,
@@ -109,8 +123,7 @@ TABLE: dict[str, dict[str, KeyRule]] = {
         f"{ROLLOUT}.{{disable_log_stats,moe_load_balance_metrics_interval}}": _LOGS,
     },
     "Distillation, asynchrony and replays": {
-        "distillation.enabled": Refused("distillation is the recipe in recipe/distill", _OFF),
-        "distillation.*": _detail("distillation.enabled"),
+        "distillation.distillation_loss.{use_chunked_topk,chunked_topk_chunk_size}": _MEMORY,
         "skip.*.enable": Refused("a step never trains on responses that another run dumped", _OFF),
         f"{ROLLOUT}.skip_rollout": Renamed("skip.rollout.enable"),
         f"{ROLLOUT}.skip_dump_dir": Renamed("skip.rollout.dump_dir"),
@@ -173,11 +186,7 @@ TABLE: dict[str, dict[str, KeyRule]] = {
     "The algorithm": {
         "algorithm.gdpo_{reward_keys,reward_weights}": Renamed(r"algorithm.adv_estimator_args.\1"),
         "algorithm.filter_groups.max_inflight_gen_batches": _SPEED,
-        "algorithm.rollout_correction.loss_type": Refused(
-            "actor_rollout_ref.actor.policy_loss.loss_mode chooses the loss, and `gpg` is REINFORCE",
-            ("ppo_clip",),
-            _other("algorithm.rollout_correction.bypass_mode"),
-        ),
+        f"{ACTOR}.policy_loss.{{tau_pos,tau_neg}}": Renamed(rf"{ACTOR}.\1"),
         f"{ACTOR}.policy_loss.rollout_correction.*": Renamed(r"algorithm.rollout_correction.\1"),
         f"{ACTOR}.tis_imp_ratio_cap": Converted(
             "`algorithm.rollout_correction.rollout_is=token` with this threshold, if positive",
@@ -270,21 +279,18 @@ TABLE: dict[str, dict[str, KeyRule]] = {
         f"{{critic,{REWARD_MODEL}}}.ulysses_sequence_parallel_size": Renamed(r"\1.fsdp.ulysses_sequence_parallel_size"),
         "*.ulysses_sequence_parallel_size": Refused("that role has no such setting", (1,)),
         f"{_ANY_ROLE}.{_ENGINES}.{{dtype,mixed_precision.param_dtype}}": _DTYPE,
-        "*.{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}": Refused(
-            "gradients are summed in float32; the FSDP section's model_dtype and actor_rollout_ref.model.compute_dtype"
-            " set the rest",
-            ("fp32", "float32"),
-        ),
-        "*.{fsdp_config,fsdp}.strategy": Refused(_OTHER_BACK_END.reason, ("fsdp", "fsdp2")),
+        "*.mixed_precision.{reduce,buffer}_dtype": Ignored("gradients are summed in float32, which only rounds less"),
+        "*.model_dtype": Refused("only the FSDP section's model_dtype sets the weights' type", ("fp32", "float32")),
+        "*.{fsdp_config,fsdp}.strategy": Refused(_OTHER_BACK_END.reason, _FSDP_LIKE),
         "*.{fsdp_config,fsdp}.{offload_policy,grad_offload}": _MEMORY,
         "*.{wrap_policy,turbo_config,override_ddp_config}.*": _SPEED,
         "*.{use_orig_params,forward_prefetch,use_no_sync_for_gradient_accumulation}": _SPEED,
         f"*.{_ENGINES}.forward_only": Ignored("a role's work decides whether it has an optimizer"),
         "*.megatron.{use_mbridge,vanilla_mbridge}": _STREAMED,
-        "*.megatron.{use_dist_checkpointing,dist_checkpointing_path}": Refused(
-            "Megatron starts from the Hugging Face model", (False, "")
+        "*.megatron.{use_dist_checkpointing,dist_checkpointing_path}": Ignored(
+            "the weights come from the Hugging Face model, so its path must hold those of that checkpoint"
         ),
-        "*.megatron.dist_checkpointing_prefix": _detail("use_dist_checkpointing"),
+        "*.megatron.dist_checkpointing_prefix": _STREAMED,
         "*.megatron.{dist_ckpt_optim_fully_reshardable,distrib_optim_fully_reshardable_mem_efficient}": Ignored(
             "a checkpoint always loads under another layout"
         ),
@@ -372,6 +378,6 @@ VALUES: dict[str, dict[str, Any]] = {
     f"{ROLLOUT}.name": {"hf": "native"},
     "algorithm.adv_estimator": {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     "reward.reward_manager.name": dict.fromkeys(("dapo", "prime", "gdpo", "remote"), "naive"),
-    **{f"{role}.strategy": {"fsdp": "fsdp2", "dp": "fsdp2"} for role in (ACTOR, "critic", REWARD_MODEL)},
+    **{f"{role}.strategy": dict.fromkeys(_FSDP_LIKE, "fsdp2") for role in (ACTOR, "critic", REWARD_MODEL)},
     **{f"{role}.nnodes": {"0": 1} for role in (ROLLOUT, REWARD_MODEL)},
 }

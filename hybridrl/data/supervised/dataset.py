@@ -37,6 +37,7 @@ class SupervisedDataset:
         processor: Processor | None = None,
         seq2seq: bool = False,
         section: str = "data",
+        encoder: Encoder | None = None,
     ) -> None:
         """`seed` picks the rows under `*_max_samples`. `section` is where `config` stands, for the messages."""
         self._config, self._section, self._processor = config, section, processor
@@ -46,7 +47,7 @@ class SupervisedDataset:
         self.longest = 0
         self.layouts: Counter[str] = Counter()  # How rows were read, in words.
         self.dropped: Counter[str] = Counter()  # By the reason.
-        key, encode, blank = f"{section}.{split}_files", Encoder(tokenizer, config, processor, seq2seq), []
+        key, encode, blank = f"{section}.{split}_files", encoder or Encoder(tokenizer, config, processor, seq2seq), []
         rows = read_records(files, key, split, config.encoding)
         if (limit := config[f"{split}_max_samples"]) > 0:
             size = sum(1 for _ in read_records(files, key, split, config.encoding))

@@ -7,6 +7,7 @@ import numpy as np
 
 from hybridrl.config.sections.examples import ExamplesConfig, SFTDataConfig
 from hybridrl.data.chat.template import chat_template
+from hybridrl.data.classifier_text import classifier_tokens
 from hybridrl.data.errors import DataError, column_error, first_line
 from hybridrl.data.messages import REASONING, Message, common_length
 from hybridrl.data.processor import Processor
@@ -118,6 +119,18 @@ class Encoder:
             ids = np.concatenate([ids[:start], np.array(own, np.int32), ids[end:]])
             trained = np.concatenate([trained[:start], np.zeros(len(own), bool), trained[end:]])
         return Tokens(ids, trained)
+
+
+class ClassifierEncoder(Encoder):
+    """For a reward model. A placeholder follows the text, and the state before it gives the score."""
+
+    def __init__(self, tokenizer: Any, config: ExamplesConfig, pad: int | None) -> None:
+        super().__init__(tokenizer, config, None, False)
+        self._pad = pad
+
+    def _encode(self, example: Example, kwargs: dict[str, Any]) -> list[tuple[list[int], list[bool]]]:
+        texts = (classifier_tokens(self._tokenizer, example.prompt, reply, self._pad, "") for reply in example.replies)
+        return [([*ids, 0], [False] * len(ids) + [True]) for ids in texts]
 
 
 def _leaves_out(reply: list[Message] | str) -> bool:

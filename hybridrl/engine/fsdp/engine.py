@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from hybridrl.config.sections.model import FSDPConfig, ModelConfig, OptimConfig, TrainedModelConfig
 from hybridrl.data.processor import Processor
-from hybridrl.engine.base import IMAGES, ROUTING, Engine, Head, Load, LossFn, MicroBatching
-from hybridrl.engine.device import free_memory, local, release_cached_memory, resolve_dtype, to_device
+from hybridrl.engine.base import IMAGES, Engine, Head, Load, LossFn, MicroBatching
+from hybridrl.engine.device import free_memory, local, release_cached_memory, resolve_dtype
 from hybridrl.engine.fsdp import shards
 from hybridrl.engine.fsdp import state as sharded_state
+from hybridrl.engine.fsdp.average import Average
 from hybridrl.engine.fsdp.casting import compute_in
 from hybridrl.engine.fsdp.layout import check_fsdp, sequence_group, shard_count
 from hybridrl.engine.fsdp.probe import choose_route
@@ -41,6 +41,7 @@ from hybridrl.engine.hf.token_model import TokenModel
 from hybridrl.engine.hf.vision import with_images
 from hybridrl.engine.logprobs import LogitMap, Softmax
 from hybridrl.engine.optimizer import build_optimizer
+from hybridrl.engine.outputs import Kept, LossCall
 from hybridrl.engine.packing import Row, read_rows, stream_length
 from hybridrl.engine.passes import add_metrics, from_all_ranks, in_step, sum_over_ranks
 from hybridrl.engine.tree import attention
@@ -63,6 +64,8 @@ _WITHOUT = {
 
 class FSDPEngine(Engine):
     """A Hugging Face model sharded over the default process group. Without `optim` it only infers."""
+
+    _average: Average | None = None
 
     def __init__(
         self,
@@ -210,34 +213,37 @@ class FSDPEngine(Engine):
             other = second.module(rows, width, ["readout"], group=self._group, replay=False)["readout"]
         return self.module(rows, width, outputs, other, self._group)
 
-    def _blank(self, batch: DataProto, outputs: Sequence[str]) -> dict[str, Any]:
-        shape = batch["responses"].shape
-        return {
-            name: [None] * shape[0] if name == ROUTING else torch.zeros(shape, device=self.device) for name in outputs
-        }
-
     def set_temperature(self, temperature: float) -> None:
         self.module.logit_map = replace(self.module.logit_map, temperature=temperature)
 
     def without_adapter(self) -> AbstractContextManager[None]:
         return self.lora.disabled() if self.lora else nullcontext()
 
+    def keep_average(self) -> None:
+        self._average = Average(self.model)
+
+    def move_average(self, share: float) -> None:
+        assert self._average is not None, "This engine keeps no average."
+        self._average.move(share)
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        return self._average.in_place() if self._average else self.without_adapter()
+
     @torch.no_grad()
     def infer(
         self, batch: DataProto, outputs: Sequence[str] = ("log_probs",), micro: MicroBatching | None = None
     ) -> dict[str, Any]:
-        results = self._blank(batch, outputs)
+        kept = Kept(batch, outputs, self.device)
         for picked, rows in self._micro_batches(batch, micro)[0]:
-            _keep(results, picked, self._forward(rows, batch["responses"].shape[1], outputs))
+            kept.add(picked, rows, self._forward(rows, batch["responses"].shape[1], outputs))
         self._reset()
-        return _on_host(results)
+        return kept.on_host()
 
     def forward_backward(
         self, batch: DataProto, loss_fn: LossFn, micro: MicroBatching | None = None, observe: Sequence[str] = ()
     ) -> tuple[dict[str, float], dict[str, Any]]:
         width = batch["responses"].shape[1]
-        columns = {name: batch[name].to(self.device) for name in loss_fn.columns if name in batch}
-        observed = self._blank(batch, observe)
+        loss_of, observed = LossCall(loss_fn, batch, self.device), Kept(batch, observe, self.device)
         totals: dict[str, Any] = {}
         passes, load = self._micro_batches(batch, micro)
         self.passes_load = self.passes_load.plus(load)
@@ -249,21 +255,13 @@ class FSDPEngine(Engine):
             if self._replicas > 1:  # The copies, which are usually on different nodes, add up their gradients once.
                 shards.sync_replicas(self.module, number == len(passes))
             outputs = self._forward(rows, width, list(dict.fromkeys([*loss_fn.outputs, *observe])))
-            if not picked:
-                (0 * outputs[loss_fn.outputs[0]].sum()).backward()
-                continue
-            index = to_device(np.array(picked), self.device)
-            loss, metrics = loss_fn(
-                {name: outputs[name] for name in loss_fn.outputs},
-                {name: column[index] for name, column in columns.items()},
-                batch.meta_info.get("global_batch_info", {}),
-            )
+            loss, metrics = loss_of(picked, outputs)
             loss.backward()
             add_metrics(totals, metrics)
-            _keep(observed, picked, outputs)
+            observed.add(picked, rows, outputs)
         if "kl" in loss_fn.outputs:
             self._reset()
-        return sum_over_ranks(totals if self.reports else {}), _on_host(observed)
+        return sum_over_ranks(totals if self.reports else {}), observed.on_host()
 
     @torch.no_grad()
     def optimizer_step(self, lr: float) -> float:
@@ -368,10 +366,10 @@ class FSDPEngine(Engine):
                 yield plain_name(name), self.lora.merged(name, whole, self._gathered)
 
     def save_state(self, path: str, background: bool = False) -> Callable[[], None]:
-        return sharded_state.save(self.model, self.optimizer, path, background)
+        return sharded_state.save(self.model, self.optimizer, path, background, self._average)
 
     def load_state(self, path: str) -> None:
-        sharded_state.load(self.model, self.optimizer, path)
+        sharded_state.load(self.model, self.optimizer, path, self._average)
 
     def load(self, path: str) -> None:
         if self.lora:
@@ -383,16 +381,3 @@ class FSDPEngine(Engine):
         stored = StoredWeights(self.model, files)
         require_all_weights(self.model, str(folder), stored.missing - tower(self.model).keys(), self.module.head)
         self._read(stored)
-
-
-def _keep(results: dict[str, Any], picked: list[int], outputs: dict[str, Any]) -> None:
-    for name, kept in results.items():
-        if name == ROUTING:
-            for i, routes in zip(picked, outputs[name], strict=False):  # A filler has outputs but no row.
-                kept[i] = routes
-        else:
-            kept[to_device(np.array(picked, np.int64), kept.device)] = outputs[name][: len(picked)].detach()
-
-
-def _on_host(results: dict[str, Any]) -> dict[str, Any]:
-    return {name: values if name == ROUTING else values.cpu() for name, values in results.items()}

@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from hybridrl.engine.fsdp.average import Average
 from hybridrl.engine.hf.model import distinct_weights
 from hybridrl.engine.hf.parts import is_experts_adapter, text_only_name, tower
 from hybridrl.engine.safe_pickle import check_metadata
@@ -29,8 +30,15 @@ _FORMAT: dict[str, Any] = {"kind": "FSDP2 optimizer", "version": 1}
 _writer_groups: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
-def save(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str, background: bool) -> Callable[[], None]:
+def save(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    path: str,
+    background: bool,
+    average: Average | None = None,
+) -> Callable[[], None]:
     tensors = {f"model.{name}": weight.detach() for name, weight in _weights(model).items()} | _random_states()
+    tensors |= _averaged(average)
     record = _take_apart(model, optimizer, tensors) if optimizer else None
     Path(path).mkdir(parents=True, exist_ok=True)
     group = None
@@ -53,7 +61,7 @@ def save(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str, b
     return lambda: None
 
 
-def load(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str) -> None:
+def load(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str, average: Average | None = None) -> None:
     reader = StateReader(path)
     if not Path(path, _OPTIMIZER_FILE).is_file():
         raise HybridRLError(f"{Path(path, _OPTIMIZER_FILE)} is missing. If Megatron saved this, only it can resume.")
@@ -62,6 +70,7 @@ def load(model: nn.Module, optimizer: torch.optim.Optimizer | None, path: str) -
     saved = {(key, shape) for key, shape in reader.shapes.items() if key.startswith("model.")}
     if differing := saved ^ {(key, tensor.shape) for key, tensor in tensors.items()}:
         raise HybridRLError(f"{path} holds another model: they differ in {min(differing)[0].removeprefix('model.')}.")
+    tensors |= {key: weight for key, weight in _averaged(average).items() if key in reader.shapes}
     # A rank that did not exist keeps its own.
     random = {key: state for key, state in _random_states().items() if reader.shapes.get(key) == state.shape}
     if optimizer:
@@ -101,6 +110,10 @@ def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
     weights = dict(distinct_weights(model))
     lora = any(".lora_" in name for name in weights)
     return {name: weight for name, weight in weights.items() if weight.requires_grad or not lora}
+
+
+def _averaged(average: Average | None) -> dict[str, torch.Tensor]:
+    return {f"average.{name}": weight for name, weight in average.weights.items()} if average else {}
 
 
 def _saved_names(model: nn.Module, keys: Collection[str]) -> dict[str, torch.Tensor]:

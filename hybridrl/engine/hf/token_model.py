@@ -17,7 +17,8 @@ from hybridrl.engine.hf.optional_kernels import flash_package
 from hybridrl.engine.hf.parts import arguments_of, language_part
 from hybridrl.engine.hf.routing import FREE, Routers
 from hybridrl.engine.hf.vision import Sight, Vision
-from hybridrl.engine.logprobs import LogitMap, Readout, Softmax, exact_kl, token_log_probs
+from hybridrl.engine.logprobs import LogitMap, Readout, Softmax
+from hybridrl.engine.outputs import OF_THE_SOFTMAX, PROMPT_STATES, TOKEN_OUTPUTS, Places, token_outputs
 from hybridrl.engine.packing import Row, pack_rows
 from hybridrl.engine.tree.mixer import Mixer, TreeMixer
 from hybridrl.engine.tree.ulysses import SequenceShard, ShardMixer
@@ -58,7 +59,9 @@ class TokenModel(nn.Module):
         # An encoder reads in both directions and pools in its own way, so only its own forward will do.
         self.is_encoder = head != "tokens" and not hasattr(model, "score")
         if head == "values" and self.is_encoder:
-            raise HybridRLError(f"A critic must be a causal model, and {model.name_or_path} is not.")
+            raise HybridRLError(
+                f"A critic, or a reward model that is trained, must be a causal model, and {model.name_or_path} is not."
+            )
 
     def set_attention(self, packed: bool, flash: str | None = None) -> None:
         if packed:
@@ -93,26 +96,20 @@ class TokenModel(nn.Module):
         self, rows: Sequence[Row], layout: _Layout, width: int, outputs: Sequence[str], other: Readout | None
     ) -> dict[str, Any]:
         inputs, paths, stretch = layout.inputs, layout.paths, layout.stretch
-        sources = np.concatenate([path[r.prompt_length - 1 + r.scored] for r, path in zip(rows, paths, strict=True)])
-        targets = np.concatenate([row.tokens[row.prompt_length + row.scored] for row in rows])
-        slots = np.concatenate([i * width + row.scored for i, row in enumerate(rows)])
-        if stretch:
-            own = stretch.holds(sources)
-            sources, targets, slots = sources[own] - stretch.start, targets[own], slots[own]
+        own = [np.where(stretch.holds(path), path - stretch.start, -1) for path in paths] if stretch else paths
+        places = Places(rows, own)
+        sources = places.scored()[0]
         if "readout" in outputs:
             return {"readout": self._readout(self._hidden(inputs), sources)}
         names = [name for name in outputs if name != ROUTING]
         with self.routers.recording() if ROUTING in outputs else nullcontext() as choice:
             if self.head == "tokens":
-                flat = self._token_outputs(inputs, sources, targets, names, other)
+                flat = self._token_outputs(inputs, places, names, other)
             else:
                 flat = {"values": self._values(inputs, sources)}
         if unknown := set(names) - flat.keys():
             raise ValueError(f"This model has no output named {unknown.pop()!r}; it has {sorted(flat)}.")
-        index = self._tensor(slots)
-        results: dict[str, Any] = {
-            name: flat[name].new_zeros(len(rows), width).put(index, flat[name]) for name in names
-        }
+        results: dict[str, Any] = {name: places.spread(name, flat[name], width) for name in names}
         if stretch:
             results = {name: stretch.total(part) for name, part in results.items()}
         if choice:
@@ -183,24 +180,21 @@ class TokenModel(nn.Module):
         return Readout(hidden[self._tensor(sources)], layer.weight, layer.bias, self.logit_map)
 
     def _token_outputs(
-        self,
-        inputs: dict[str, Any],
-        sources: np.ndarray,
-        targets: np.ndarray,
-        outputs: Sequence[str],
-        other: Readout | None,
+        self, inputs: dict[str, Any], places: Places, outputs: Sequence[str], other: Readout | None
     ) -> dict[str, torch.Tensor]:
+        lacking = [PROMPT_STATES] * self.is_seq2seq if self.chunked_head else TOKEN_OUTPUTS[len(OF_THE_SOFTMAX) :]
+        for name in set(outputs) & set(lacking):
+            raise HybridRLError(f"The output {name} needs a decoder-only model for which use_fused_kernels works.")
         if not self.chunked_head:
+            sources, targets = places.scored()[0], places.targets()
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits[self._tensor(sources), : self.logit_map.vocab_size]
             log_p = (logits.float() / self.logit_map.temperature).log_softmax(-1)
             p, picked = log_p.exp(), log_p.gather(1, self._tensor(targets)[:, None])[:, 0]
             return {"log_probs": picked, "entropy": -(p * log_p).sum(-1), "sum_pi_squared": p.detach().square().sum(-1)}
         hidden, layer = self._hidden(inputs), self.model.get_output_embeddings()
-        flat = token_log_probs(
-            hidden, layer.weight, layer.bias, sources, targets, self.logit_map, outputs, self.softmax
-        )
-        return flat if other is None else flat | {"kl": exact_kl(self._readout(hidden, sources), other)}
+        head = Readout(hidden, layer.weight, layer.bias, self.logit_map)
+        return token_outputs(head, places, outputs, other, self.softmax)
 
     def _values(self, inputs: dict[str, Any], sources: np.ndarray) -> torch.Tensor:
         if self.is_encoder:

@@ -30,6 +30,7 @@ from hybridrl.engine.megatron.replay import Replay
 from hybridrl.engine.megatron.settings import transformer_config
 from hybridrl.engine.megatron.state import TrainingState
 from hybridrl.engine.megatron.support import check_model, refuse_lora
+from hybridrl.engine.outputs import Kept, LossCall
 from hybridrl.engine.packing import Row, read_rows
 from hybridrl.engine.passes import FILLER, add_metrics, in_step, sum_over_ranks
 from hybridrl.errors import HybridRLError
@@ -102,28 +103,21 @@ class MegatronEngine(Engine):
         rows, shape = read_rows(batch), batch["responses"].shape
         micros = self._micro_batches(rows, limit or MicroBatching(), training=loss_fn is not None)
         others = self._reference_readouts(micros) if "kl" in names else {}
-        observed: dict[str, Any] = {name: torch.zeros(shape, device=self.device) for name in observe if name != ROUTING}
-        columns = {name: batch[name].to(self.device) for name in (loss_fn.columns if loss_fn else ()) if name in batch}
+        observed = Kept(batch, [name for name in observe if name != ROUTING], self.device)
+        loss_of = LossCall(loss_fn, batch, self.device) if loss_fn else None
         totals: dict[str, Any] = {}
 
         def finish(micro: MicroBatch, hidden: torch.Tensor) -> torch.Tensor | None:
             outputs = self.head(hidden, micro, shape[1], names, others.pop(micro, None))
-            for name, kept in observed.items():
-                kept[micro.picked] = outputs[name][: len(micro.picked)].detach()
-            if loss_fn is None:
+            observed.add(micro.picked, micro.rows, outputs)
+            if loss_of is None:
                 return None
-            if not micro.picked:  # Its backward pass must take the same collectives as any other's.
-                return sum((0 * outputs[name].sum() for name in loss_fn.outputs), hidden.new_zeros(()))
-            loss, metrics = loss_fn(
-                {name: outputs[name] for name in loss_fn.outputs},
-                {name: column[micro.picked] for name, column in columns.items()},
-                batch.meta_info.get("global_batch_info", {}),
-            )
+            loss, metrics = loss_of(micro.picked, outputs)
             add_metrics(totals, metrics)
             return loss
 
         replay = self._run(micros, rows, finish, training=loss_fn is not None, record=ROUTING in observe)
-        results = {name: values.cpu() for name, values in observed.items()}
+        results = observed.on_host()
         return totals, results | ({ROUTING: replay.recorded(micros, len(rows))} if ROUTING in observe else {})
 
     def _micro_batches(self, rows: list[Row], limit: MicroBatching, training: bool) -> list[MicroBatch]:

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from hybridrl.engine.base import Head
-from hybridrl.engine.logprobs import LogitMap, Readout, VocabShard, exact_kl, sum_parts, token_log_probs
+from hybridrl.engine.logprobs import LogitMap, Readout, VocabShard, sum_parts
 from hybridrl.engine.megatron.inputs import MicroBatch
 from hybridrl.engine.megatron.layout import Layout
 from hybridrl.engine.megatron.model import Chunk
+from hybridrl.engine.outputs import TOKEN_OUTPUTS, token_outputs
 
 
 class OutputHead:
@@ -19,7 +20,7 @@ class OutputHead:
 
     def __init__(self, chunk: Chunk, layout: Layout, kind: Head, logit_map: LogitMap, label: int) -> None:
         self.chunk, self.layout, self.kind, self.label = chunk, layout, kind, label
-        self.names = ("log_probs", "entropy", "sum_pi_squared", "kl") if kind == "tokens" else ("values",)
+        self.names = TOKEN_OUTPUTS if kind == "tokens" else ("values",)
         self.rows = chunk.vocab_size // layout.tp.size()
         shard = VocabShard(layout.tp, layout.tp.rank() * self.rows, self.rows)
         self.logit_map = replace(logit_map, shard=shard if layout.tp.size() > 1 else None)
@@ -28,22 +29,19 @@ class OutputHead:
         self, hidden: torch.Tensor, micro: MicroBatch, width: int, outputs: Sequence[str], other: Readout | None
     ) -> dict[str, torch.Tensor]:
         """Each named output as a `(rows, width)` tensor, 0 where a row is not scored."""
-        sources, targets, slots = micro.scored(width)
+        places, group = micro.places(), self.layout.cp
         hidden, weight = self._gathered(hidden), self.chunk.head_weight
         if self.kind == "tokens":
-            flat = token_log_probs(hidden, weight, None, sources, targets, self.logit_map, outputs)
-            if other is not None:
-                flat["kl"] = exact_kl(Readout(hidden[micro.tensor(sources)], weight, None, self.logit_map), other)
+            flat = token_outputs(Readout(hidden, weight, None, self.logit_map), places, outputs, other)
         else:
-            logits = F.linear(hidden[micro.tensor(sources)], weight).float()
+            logits = F.linear(hidden[micro.tensor(places.scored()[0])], weight).float()
             flat = {"values": logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self.label]}
-        where, group = micro.tensor(slots), self.layout.cp
-        placed = {name: flat[name].new_zeros(len(micro.rows), width).put(where, flat[name]) for name in outputs}
+        placed = {name: places.spread(name, flat[name], width) for name in outputs}
         return {name: sum_parts(part, group) if group.size() > 1 else part for name, part in placed.items()}
 
     def readout(self, hidden: torch.Tensor, micro: MicroBatch) -> Readout:
         """What another model's head takes as `other`, for the output `kl`."""
-        states = self._gathered(hidden)[micro.tensor(micro.scored(0)[0])]
+        states = self._gathered(hidden)[micro.tensor(micro.places().scored()[0])]
         return Readout(states, self.chunk.head_weight, None, self.logit_map)
 
     def _gathered(self, hidden: torch.Tensor) -> torch.Tensor:

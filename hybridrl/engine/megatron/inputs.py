@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 
 from hybridrl.engine.device import to_device
 from hybridrl.engine.megatron.layout import Layout
+from hybridrl.engine.outputs import Places
 from hybridrl.engine.packing import Row, pack
 from hybridrl.engine.tree.attention import TreeAttention
 
@@ -62,16 +63,10 @@ class MicroBatch:
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return to_device(array, self.device)
 
-    def scored(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For the scored tokens that this rank predicts: the states that do; the tokens; their output slots."""
+    def places(self) -> Places:
         local = np.full(self.size, -1)
         local[self.own] = np.arange(len(self.own))
-        pairs = zip(self.rows, self.paths, strict=True)
-        sources = local[np.concatenate([path[row.prompt_length - 1 + row.scored] for row, path in pairs])]
-        targets = np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])
-        slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])
-        own = sources >= 0
-        return sources[own], targets[own], slots[own]
+        return Places(self.rows, [local[path] for path in self.paths])
 
 
 def _holders(lengths: np.ndarray, ranks: int) -> np.ndarray:

@@ -102,6 +102,7 @@ class RewardPool:
         self._deaths_while_loading = 0  # Since a process last became ready.
         self._skipped = SkippedFailures()
         self.sources_with_truth: set[str] = set()  # Known once a process is ready.
+        self.takes_batches = False  # Likewise. Such a function cannot be called here.
         self._fill()
 
     def __enter__(self) -> Self:
@@ -262,7 +263,8 @@ class RewardPool:
             self._retire(worker)
             raise RewardError(payload)
         if kind == READY:
-            worker.ready, (worker.any_async, worker.all_async, self.sources_with_truth) = True, payload
+            worker.any_async, worker.all_async, self.sources_with_truth, self.takes_batches = payload
+            worker.ready = True
             self._deaths_while_loading = 0
             return
         ticket = worker.awaiting.pop(number, None) or worker.queued.popleft()

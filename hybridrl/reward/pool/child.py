@@ -28,7 +28,9 @@ def main(driver: Connection) -> None:
         except Exception as error:
             driver.send((FAILED, None, str(error) if isinstance(error, RewardError) else describe(error)))
             return
-        driver.send((READY, None, (scorer.any_async, scorer.all_async, scorer.sources_with_truth)))
+        driver.send(
+            (READY, None, (scorer.any_async, scorer.all_async, scorer.sources_with_truth, scorer.takes_batches))
+        )
         # One loop for the life of the process, since a scorer's HTTP client is tied to the loop that first used it.
         with asyncio.Runner() as runner:
             # A call's time starts with its slot, so none gets one only to queue for the sandbox.

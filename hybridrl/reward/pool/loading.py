@@ -11,7 +11,14 @@ from typing import Any
 
 from hybridrl.errors import HybridRLError
 from hybridrl.reward.config import RewardConfig, SandboxConfig
-from hybridrl.reward.functions import REWARD_FUNCTIONS, RewardFunction, accepted, default_compute_score, function_for
+from hybridrl.reward.functions import (
+    REWARD_FUNCTIONS,
+    RewardFunction,
+    accepted,
+    default_compute_score,
+    function_for,
+    takes_batches,
+)
 from hybridrl.reward.needs import check_needs
 from hybridrl.reward.scorers.code import use_sandbox
 from hybridrl.reward.scores import RewardError
@@ -24,7 +31,7 @@ ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 @dataclass(frozen=True)
 class ScorerSpec:
-    """Made on the driver, which never runs the user's file."""
+    """Made on the driver, which need not run the user's file."""
 
     path: str | None
     name: str
@@ -52,13 +59,14 @@ class Scorer:
 
     def __init__(self, spec: ScorerSpec) -> None:
         use_sandbox(spec.sandbox)
-        custom = _load_function(Path(spec.path), spec.name, spec.code) if spec.path else None
+        custom = load_function(Path(spec.path), spec.name, spec.code) if spec.path else None
         REWARD_FUNCTIONS.restore(spec.registered, replace=True)
         for source in spec.sources:
             if source.lower() in REWARD_FUNCTIONS.lost:  # Raise now, since a custom function may hand over to it.
                 function_for(source)
         functions = {spec.name: custom} if custom else {source: function_for(source) for source in spec.sources}
-        _check_signatures(functions, spec.kwargs)
+        self.takes_batches = bool(custom and takes_batches(custom))  # Then it is never called here.
+        _check_signatures({} if self.takes_batches else functions, {} if self.takes_batches else spec.kwargs)
         for label, function in functions.items():
             try:
                 check_needs(function)
@@ -95,7 +103,7 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _load_function(path: Path, name: str, code: Sources) -> RewardFunction:
+def load_function(path: Path, name: str, code: Sources) -> RewardFunction:
     if not code:
         raise RewardError(no_file("custom_reward_function.path", path))
     fix_imports(code)

@@ -34,7 +34,9 @@ def score_numina(solution_str: str, ground_truth: Any) -> float:
 @needs(library)
 def score_geometry(solution_str: str, ground_truth: Any) -> float:
     """0.9 for the right box, and 0.1 for beginning with `<think>` and having a box after `</think>`."""
-    after_thought = solution_str.partition("</think>")[2]
-    well_formed = solution_str.startswith("<think>") and "}" in after_thought.partition("\\boxed{")[2]
     right = grade(solution_str, ground_truth)
-    return Graded(0.9 * right + 0.1 * well_formed, right.pred)
+    return Graded(0.9 * right + 0.1 * thinks_then_boxes(solution_str), right.pred)
+
+
+def thinks_then_boxes(text: str) -> bool:
+    return text.startswith("<think>") and "}" in text.partition("</think>")[2].partition("\\boxed{")[2]

@@ -24,6 +24,7 @@ _ROW = np.dtype(
         ("room", np.int64),  # It needs another page once it has sampled so many.
         ("limit", np.int64),
         ("last", np.int64),
+        ("topk", np.int64),
         ("has_stop_strings", bool),
         ("with_routing", bool),
         ("watched", bool),
@@ -53,7 +54,7 @@ class Running:
             number, sampled = self._kinds.setdefault(kind, len(self._kinds)), len(job.result.token_ids)
             flags = bool(p.stop), request.with_routing, request.on_tokens is not None, False
             room = min(sampled + PAGE, p.max_new_tokens)
-            rows.append((job, request.seed, number, slot, 0, sampled, room, p.max_new_tokens, 0, *flags))
+            rows.append((job, request.seed, number, slot, 0, sampled, room, p.max_new_tokens, 0, request.topk, *flags))
         self.rows = np.append(self.rows, np.array(rows, _ROW))
         old = self._record
         if (shape := (max(count, len(old)), max(self.rows["limit"].max(), old.shape[1]))) != old.shape:
@@ -92,10 +93,15 @@ class Running:
         draws = to_device(uniform(rows["seed"], rows["sampled"] + np.arange(steps)[:, None]), device)
         tokens = to_device(np.tile(rows["last"], (steps + 1, 1)), device)
         log_probs = torch.empty(steps, len(rows), dtype=torch.float32, device=device)
+        topk = int(rows["topk"].max())
+        tops = torch.empty(steps, len(rows), topk, 2, dtype=torch.float32, device=device)
         for step in range(steps):
             logits = forward(tokens[step])
             for how, own in parts:
                 tokens[step + 1, own], log_probs[step, own] = sample(logits[own], how, draws[step, own], kernels)
+                if topk:
+                    values, ids = (logits[own].float() / (how.temperature or 1)).log_softmax(-1).topk(topk)
+                    tops[step, own] = torch.stack([ids.float(), values], -1)
         new = tokens[1:].cpu().numpy().T
         places = rows["slot"][:, None], rows["held"][:, None] + np.arange(steps)
         self._record["token"][places], self._record["log_prob"][places] = new, log_probs.cpu().numpy().T
@@ -116,6 +122,9 @@ class Running:
         rows["sampled"] += counts
         rows["last"] = new[:, -1]
         rows["ended"] = stops.any(1) | (rows["sampled"] == rows["limit"])
+        for i, likeliest in enumerate(tops.transpose(0, 1).tolist() if topk else ()):
+            for pairs in likeliest[: counts[i]] if (k := rows["topk"][i]) else ():
+                rows["job"][i].result.likeliest.append([(int(token), value) for token, value in pairs[:k]])
         for i in np.flatnonzero(rows["watched"]):
             rows["job"][i].request.on_tokens(new[i, : counts[i]].tolist())
         for i in np.flatnonzero(rows["ended"]):

@@ -106,6 +106,7 @@ class Requests:
             reason = "length" if len(tokens) == params.max_new_tokens else None
         result.token_ids, result.finish_reason = tokens, reason
         result.log_probs += part.log_probs[: len(tokens) - done]
+        result.likeliest += part.likeliest[: len(tokens) - done]
         result.versions += part.versions[: len(tokens) - done]
         if part.routed_experts is not None:
             earlier = part.routed_experts[:0] if result.routed_experts is None else result.routed_experts

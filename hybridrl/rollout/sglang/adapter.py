@@ -165,10 +165,11 @@ class SGLangAdapter(EngineAdapter):
             "image_data": images or None,
             "sampling_params": self._sampling(request, len(result.token_ids)),
             "return_logprob": True,
+            "top_logprobs_num": request.topk,
             "return_routed_experts": request.with_routing,
             "lora_path": adapter,
         }
-        watch = None if request.with_routing else request.on_tokens
+        watch = None if request.with_routing or request.topk else request.on_tokens
         answer = await (self._streamed(body, watch) if watch else self.http.post("/generate", body))
         tokens, info = answer["output_ids"], answer["meta_info"]
         if images and tokens:
@@ -179,6 +180,8 @@ class SGLangAdapter(EngineAdapter):
             raise HybridRLError(f"SGLang ended a response: {matched}")
         result.token_ids += tokens
         result.log_probs += [log_prob for log_prob, *_ in sampled]
+        for top in info["output_top_logprobs"] if request.topk and tokens else ():
+            result.likeliest.append([(token, log_prob) for log_prob, token, *_ in top])
         if request.with_routing and tokens:
             result.routed_experts = self._routing(info["routed_experts"])
         if kind != "stop" or matched in (*request.params.stop_token_ids, *request.params.stop):

@@ -118,7 +118,7 @@ class VLLMAdapter(EngineAdapter):
                 "top_k": params.top_k,
                 "top_p": params.top_p,
                 "seed": int(request.seed),
-                "logprobs": 0,
+                "logprobs": request.topk and request.topk + 1,
                 "logit_bias": self._padding_bias or None,
                 "ignore_eos": True,
                 "stop_token_ids": list(params.stop_token_ids),
@@ -132,7 +132,7 @@ class VLLMAdapter(EngineAdapter):
             body["request_id"] = request.request_id
         if images:
             body |= {"content_parts": [{"type": "image_url", "url": url} for url in images], "return_token_ids": True}
-        watch = None if request.with_routing else request.on_tokens
+        watch = None if request.with_routing or request.topk else request.on_tokens
         answer = await (self._streamed(body, watch) if watch else self.http.post(_GENERATE, body))
         choice = answer["choices"][0]
         if images and choice["token_ids"]:
@@ -143,6 +143,10 @@ class VLLMAdapter(EngineAdapter):
             log_probs=[math.nan if value <= _NOT_FINITE else value for value in log_probs],
             finish_reason=choice["finish_reason"],
         )
+        for entry in choice["logprobs"]["content"] if request.topk else ():
+            # The sampled token comes first, whatever its rank.
+            found = {int(str(top["token"]).removeprefix("token_id:")): top["logprob"] for top in entry["top_logprobs"]}
+            result.likeliest.append(sorted(found.items(), key=lambda pair: -pair[1])[: request.topk])
         if request.with_routing and choice["routed_experts"]:
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
             result.routed_experts = experts[:, self._expert_layers].astype(np.int16)  # It lists dense layers too.

@@ -46,6 +46,7 @@ def arguments(spec: ServerSpec, port: int) -> list[str]:
         "dtype": str(spec.dtype).removeprefix("torch."),
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
+        "max_logprobs": -1,
         "enable_prefix_caching": True,
         "max_model_len": spec.max_length,
         "max_num_seqs": config.max_num_seqs,

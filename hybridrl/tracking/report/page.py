@@ -34,6 +34,7 @@ _PHASES = {
     "save_checkpoint": "checkpoints",
 }
 _BETWEEN_STEPS = ("testing", "save_checkpoint")
+MARK = "· HybridRL report</title>"  # By which a file is known to be a report, and so may be replaced.
 
 
 def seconds_by_phase(run: Run) -> dict[str, float]:

@@ -4,8 +4,11 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from tests.oracle import relative_error
+from tests.replay import ON_TWO, PLAIN
 from tests.runs import on_pool, train
 from tests.tiny import tiny_tokenizer
+from tests.trainer.test_building_blocks import WideTrainer
+from tests.trainer.test_distillation import taught_by
 
 
 def test_ppo_with_all_four_roles_in_their_own_layouts(tmp_path, model, ray_pool):
@@ -44,3 +47,20 @@ def test_a_run_resumes_under_another_layout(tmp_path, model, ray_pool):
     resumed = run("resumed", 2, "actor.megatron.tensor_model_parallel_size=2", *start)
     assert not (resumed.path / "global_step_1").exists()
     assert relative_error(resumed.change(model("llama")), unbroken.change(model("llama"))) < 1e-3
+
+
+@pytest.mark.parametrize("divided", ["tensor_model", "pipeline_model", "context"])
+def test_a_loss_on_hidden_states_and_the_likeliest_tokens(tmp_path, model, ray_pool, divided):
+    path, layout = model("llama"), ("actor.strategy=megatron", f"actor.megatron.{divided}_parallel_size=2")
+    expected = train(tmp_path / "fsdp", path, *PLAIN, trainer=WideTrainer)
+    actual = train(tmp_path / "megatron", path, *PLAIN, *ON_TWO, *layout, trainer=on_pool(ray_pool(2), WideTrainer))
+    assert relative_error(actual.change(path), expected.change(path)) < 2e-3
+
+
+@pytest.mark.parametrize("mode", ["forward_kl_topk", "full"])
+def test_distillation_from_two_teachers(tmp_path, model, ray_pool, mode):
+    path, settings = model("llama"), taught_by({"letters": model("qwen3_moe"), "flat": model("llama")}, mode)
+    layout = "actor.strategy=megatron", "actor.megatron.tensor_model_parallel_size=2"
+    expected = train(tmp_path / "fsdp", path, *settings)
+    actual = train(tmp_path / "megatron", path, *settings, *ON_TWO, *layout, trainer=on_pool(ray_pool(2)))
+    assert relative_error(actual.change(path), expected.change(path)) < 2e-3

@@ -1,0 +1,9 @@
+algorithm:
+  adv_estimator: grpo  # The reward, normalised within its group.
+actor_rollout_ref:
+  rollout:
+    n: 8
+
+quick_start:
+  trainer:
+    total_training_steps: 10

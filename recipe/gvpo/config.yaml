@@ -1,0 +1,12 @@
+algorithm:
+  adv_estimator: grpo
+  norm_adv_by_std_in_grpo: false  # The reward, less its group's mean.
+actor_rollout_ref:
+  rollout:
+    n: 5
+
+quick_start:
+  actor_rollout_ref:
+    rollout: {n: 8}
+  trainer:
+    total_training_steps: 10
