@@ -90,6 +90,7 @@ def train(
         callbacks: Each gets an `Event` after every step, validation and save, and may return True to stop the run.
         config: Keys of the command line, dotted or nested.
     """
+    listed: list[Any]
     listed = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else list(filter(None, [reward_funcs]))
     functions = RewardFunctions(listed, reward_weights) if listed or reward_weights is not None else None
     defaults = _GRPO | ({"reward.rule_weight": 1.0} if functions else {})

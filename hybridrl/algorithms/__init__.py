@@ -22,6 +22,19 @@ from hybridrl.algorithms.registries import (
 )
 from hybridrl.algorithms.sampling import select_rows
 from hybridrl.algorithms.schedules import LR_SCHEDULES, lr_factor
+from hybridrl.algorithms.verl_names import (
+    AdvantageEstimator,
+    compute_gae_advantage_return,
+    compute_gpg_outcome_advantage,
+    compute_grpo_outcome_advantage,
+    compute_grpo_passk_outcome_advantage,
+    compute_opo_outcome_advantage,
+    compute_optimal_token_baseline_advantage,
+    compute_reinforce_plus_plus_baseline_outcome_advantage,
+    compute_reinforce_plus_plus_outcome_advantage,
+    compute_remax_outcome_advantage,
+    compute_rloo_outcome_advantage,
+)
 
 __all__ = [
     "ADV_ESTIMATORS",
@@ -33,12 +46,23 @@ __all__ = [
     "SAMPLING_STRATEGIES",
     "ActorLoss",
     "ActorLossConfig",
+    "AdvantageEstimator",
     "AdvantagePipeline",
     "AlgoConfig",
     "CriticLossConfig",
     "Groups",
     "ValueLoss",
     "agg_loss",
+    "compute_gae_advantage_return",
+    "compute_gpg_outcome_advantage",
+    "compute_grpo_outcome_advantage",
+    "compute_grpo_passk_outcome_advantage",
+    "compute_opo_outcome_advantage",
+    "compute_optimal_token_baseline_advantage",
+    "compute_reinforce_plus_plus_baseline_outcome_advantage",
+    "compute_reinforce_plus_plus_outcome_advantage",
+    "compute_remax_outcome_advantage",
+    "compute_rloo_outcome_advantage",
     "compute_value_loss",
     "estimate_advantages",
     "estimator_inputs",

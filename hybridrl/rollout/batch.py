@@ -24,6 +24,7 @@ def results_to_batch(
     response_width: int,
     texts: list[str] | None = None,
     with_images: bool = False,
+    topk: int = 0,
 ) -> DataProto:
     pad = tokenizer.pad_token_id
     prompts = Ragged.from_rows(
@@ -49,7 +50,7 @@ def results_to_batch(
     }
     if with_images:
         others[IMAGES] = [tuple(r.images) for r in requests]
-    if topk := max((r.topk for r in requests), default=0):
+    if topk:
         pairs = [np.array(r.likeliest, np.float64).reshape(-1, topk, 2) for r in results]
         for side, (name, dtype) in enumerate(TOPK_COLUMNS.items()):
             others[name] = np.fromiter((row[..., side].astype(dtype) for row in pairs), object, len(pairs))

@@ -133,7 +133,7 @@ class RolloutHost(Worker):
         )
         check_output(roles.rollout.name, requests, results, len(self.tokenizer))
         widths = data.max_prompt_length, data.max_response_length
-        batch = results_to_batch(requests, results, self.tokenizer, *widths, with_images=with_images)
+        batch = results_to_batch(requests, results, self.tokenizer, *widths, with_images=with_images, topk=topk)
         if ranks is not None:
             batch["finish_rank"] = ranks
         return batch

@@ -49,7 +49,7 @@ class Light:
 
     def __init__(self, config: Config, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self)  # type: ignore[arg-type]
-        self.config, self.engine = config, SimpleNamespace(passes_load=Load(), without_adapter=contextlib.nullcontext)
+        self.config, self.engine = config, SimpleNamespace(passes_load=Load(), as_reference=contextlib.nullcontext)
 
     def infer(self, batch: DataProto, **names: str) -> DataProto:
         read(batch, TOKEN_COLUMNS)

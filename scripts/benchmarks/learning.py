@@ -69,6 +69,10 @@ CASES = {
         " trainer.test_freq=10"
     ),
     **{name: Case(f"recipe/{name}/main.py") for name in ("template", "dapo", "drgrpo", "sppo", "prime")},
+    **{name: Case(f"recipe/{name}/main.py") for name in ("flowrl", "gvpo", "self_correct")},
+    "python": Case("examples/python/grpo.py"),
+    "python-jupyter": Case("scripts/benchmarks/in_kernel.py examples/python/grpo.py"),
+    "reward-model": Case("examples/python/reward_model.py", rise=None),
     "distill": Case("recipe/distill/main.py", rise=None),
     "sentiment": Case("examples/sentiment/main.py"),
 }

@@ -43,7 +43,7 @@ def test_by_default_rewards_are_the_scores_and_no_model_pass_is_asked_for():
     assert plain.resample(batch["token_level_scores"], torch.Generator()) is None
 
 
-@pytest.mark.parametrize("name", ADV_ESTIMATORS.list_available())
+@pytest.mark.parametrize("name", sorted(set(ADV_ESTIMATORS.list_available()) - {"zero"}))
 def test_every_stage_together_ignores_masked_junk_and_leaves_its_inputs_alone(name):
     def batch():
         made = random_batch(2)

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 import hybridrl
 from hybridrl.config import ConfigError, load_config
 from hybridrl.reward import RewardError
-from tests.agent.caller import caller_tokenizer, double, save_caller
+from tests.agent.caller import caller_tokenizer, save_caller
 from tests.replay import load
 from tests.runs import Recording, train
 from tests.tiny import tiny_tokenizer
@@ -79,7 +79,7 @@ def test_a_callback_sees_everything_and_stops_a_run_that_then_resumes(tiny):
 
     name = {"trainer.experiment_name": "mine"}
     assert go(watch, **name).metrics[-1]["step"] == 1
-    assert events == [("validation", 0), ("step", 1), ("validation", 1), ("save", 1)]
+    assert events == [("validation", 0), ("step", 1), ("save", 1), ("validation", 1)]
     resumed, whole = go(watch, **name), go()
     assert events[4] == ("step", 2) and resumed.folder != whole.folder
     assert same_weights(resumed.load_model(), whole.load_model())
@@ -159,18 +159,18 @@ def test_a_reward_model_learns_and_scores_in_rl_as_transformers_does(tmp_path, t
 def test_a_closure_is_a_tool_on_ray(tmp_path):
     calls, seen = tmp_path / "calls", []
 
-    def tool(x: int) -> int:
+    def double(x: int) -> int:
+        """Twice a number."""
         calls.write_text(str(x))
-        return double(x)
+        return 2 * x
 
     def reward(completions, **_):
         seen.extend(completions)
         return list(range(len(completions)))
 
-    tool.__name__, tool.__doc__ = "double", double.__doc__
     config = {"data": {"train_batch_size": 2, "max_response_length": 128}, "trainer.device": "cpu"}
     model, rows = save_caller(tmp_path / "caller") / "model", [{"prompt": [user("Say ab")]}] * 2
-    hybridrl.train(model, rows, tokenizer=caller_tokenizer(), reward_funcs=reward, tools=[tool], config=config)
+    hybridrl.train(model, rows, tokenizer=caller_tokenizer(), reward_funcs=reward, tools=[double], config=config)
     assert calls.exists() and any(message["role"] == "tool" for turns in seen for message in turns)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from hybridrl import DataProto
-from hybridrl.algorithms import ADV_ESTIMATORS, core_algos
+from hybridrl import DataProto, algorithms
+from hybridrl.algorithms import ADV_ESTIMATORS
 from hybridrl.config import ConfigError, load_config
 
 
@@ -47,11 +47,11 @@ def test_a_batch_comes_back_from_a_tensordict():
 
 
 def test_the_estimators_have_verls_names_and_arguments():
-    assert all(member in ADV_ESTIMATORS for member in core_algos.AdvantageEstimator)
+    assert all(member in ADV_ESTIMATORS for member in algorithms.AdvantageEstimator)
     rewards, mask, index = torch.tensor([[0.0, 1], [0, 3]]), torch.ones(2, 2), np.array(["a", "a"])
-    advantages, _ = core_algos.compute_rloo_outcome_advantage(rewards, mask, index, 1e-6, config=None, unused=1)
+    advantages, _ = algorithms.compute_rloo_outcome_advantage(rewards, mask, index, 1e-6, config=None, unused=1)
     assert advantages.tolist() == [[-2, -2], [2, 2]]
-    _, returns = core_algos.compute_gae_advantage_return(rewards, 0 * rewards, mask, gamma=0.5, lam=1)
+    _, returns = algorithms.compute_gae_advantage_return(rewards, 0 * rewards, mask, gamma=0.5, lam=1)
     assert returns.tolist() == [[0.5, 1], [1.5, 3]]
 
 

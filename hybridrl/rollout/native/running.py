@@ -122,9 +122,10 @@ class Running:
         rows["sampled"] += counts
         rows["last"] = new[:, -1]
         rows["ended"] = stops.any(1) | (rows["sampled"] == rows["limit"])
-        for i, likeliest in enumerate(tops.transpose(0, 1).tolist() if topk else ()):
-            for pairs in likeliest[: counts[i]] if (k := rows["topk"][i]) else ():
-                rows["job"][i].result.likeliest.append([(int(token), value) for token, value in pairs[:k]])
+        tops = tops.cpu() if topk else tops
+        for i in np.flatnonzero(rows["topk"]):
+            for pairs in tops[: counts[i], i, : rows["topk"][i]].tolist():
+                rows["job"][i].result.likeliest.append([(int(token), value) for token, value in pairs])
         for i in np.flatnonzero(rows["watched"]):
             rows["job"][i].request.on_tokens(new[i, : counts[i]].tolist())
         for i in np.flatnonzero(rows["ended"]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hybridrl.algorithms import advantages
+import hybridrl.algorithms.advantages as advantages
 from hybridrl.algorithms.advantages import Estimate, Index
 
 
