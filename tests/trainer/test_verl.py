@@ -220,7 +220,9 @@ def test_code_written_for_verl_trains_with_only_its_imports_changed(tmp_path, mo
     finally:
         ADV_ESTIMATORS.unregister("over_worst")
     batch = Recording.seen
-    called = torch.tensor([{"role": "tool", "content": "12"} in list(chat) for chat in batch["messages"]])
+    called = torch.tensor(
+        [{"role": "tool", "content": "12", "name": "count"} in list(chat) for chat in batch["messages"]]
+    )
     scores = batch.row_sums("token_level_scores")
     assert 0 < called.sum() < len(batch) and scores.tolist() == (1 + 0.5 * called).tolist()
     worst = torch.stack([scores[torch.from_numpy(batch["uid"] == uid)].min() for uid in batch["uid"]])

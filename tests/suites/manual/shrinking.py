@@ -50,6 +50,8 @@ def shrunk(load_config):
     def load(overrides=(), **options):
         changes = smaller(values_of(load_config(overrides, **options)))
         print("LAUNCH", "dry run" if changes.get("trainer.dry_run") else changes.get("trainer.launcher", "ray"))
+        if isinstance(overrides, dict):
+            return load_config(overrides | changes, **options)
         return load_config([*overrides, *(f"{key}={value}" for key, value in changes.items())], **options)
 
     return load
