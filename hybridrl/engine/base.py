@@ -82,6 +82,7 @@ class Engine(ABC):
     data_rank: int  # Ranks that split one model or one sequence have the same number, and get the same rows.
     reports: bool  # True on one rank of each `data_rank`. Per-token outputs mean something only there.
     servers_apply_adapter = False  # Under LoRA, vLLM and SGLang get the adapter, or else the merged weights.
+    loss_scale = 1.0  # A factor on the loss, which `optimizer_step` takes off the gradient again.
     passes_load = Load()  # Of the training passes since whoever reads it last set it back.
 
     @abstractmethod

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from hybridrl.algorithms import update_verdict
 from hybridrl.config import Config
 from hybridrl.config.plan import inference_limit, update_limit
-from hybridrl.engine import Engine, LossFn, MicroBatching, temperatures
+from hybridrl.engine import Engine, LossFn, MicroBatching
 from hybridrl.engine.base import ROUTING, TOKEN_COLUMNS, Load
 from hybridrl.engine.device import resolve_dtype
 from hybridrl.engine.hf.model import load_model_config
@@ -181,9 +181,13 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         """
         self.onload(optimizer=True)
         metrics: dict[str, Any]
-        metrics, seen = temperatures.forward_backward(
-            self.engine, batch, self._modules.given_to(loss), self.micro, ("log_probs", "entropy") if first else ()
-        )
+        loss = self._modules.given_to(loss)
+        metrics, seen = self._passes(batch, loss, ("log_probs", "entropy") if first else ())
+
+        def again() -> None:
+            self._modules.zero_grad()
+            self._passes(batch, loss, again=True)
+
         rows = read_rows(batch) if len(batch) and self.engine.reports else []
         self._work = self._work.plus(count_work((row.inputs for row in rows), sum(len(row.scored) for row in rows)))
         if first:
@@ -194,8 +198,9 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
             self.engine.zero_grad()
             metrics["verdict"] = verdict
         else:
-            metrics["grad_norm"] = self.engine.optimizer_step(lr)
-            metrics |= self._modules.step(lr, self.engine.reports) if math.isfinite(metrics["grad_norm"]) else {}
+            metrics["grad_norm"] = self._optimizer_step(lr, again)
+            if math.isfinite(metrics["grad_norm"]):
+                metrics |= self._modules.step(lr, self.engine.reports, self.engine.loss_scale)
         self._modules.zero_grad()
         return metrics
 

@@ -1,7 +1,8 @@
 """What all roles with a model share."""
 
 import asyncio
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,10 @@ from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.transport.allocator import expand_segments
 from hybridrl.transport.files import write_adapter
 from hybridrl.workers.identity import Identity, model_identity
+from hybridrl.workers.loss_scale import LossScale
 
 _WORKER_STATE: dict[str, Any] = {"kind": "worker's state", "version": 1}
+_LOSS_SCALE = "float16 loss scale"
 
 
 def objects(rows: Sequence[Any]) -> np.ndarray:
@@ -119,8 +122,20 @@ class ModelWorker(Worker):
     def update(self, batch: DataProto, loss: LossFn, lr: float) -> dict[str, Any]:
         """One optimizer step on a mini-batch. Every rank returns the loss's metrics and `grad_norm`."""
         self.onload(optimizer=True)
-        metrics, _ = temperatures.forward_backward(self.engine, batch, loss, self.micro)
-        return metrics | {"grad_norm": self.engine.optimizer_step(lr)}
+        metrics, _ = self._passes(batch, loss)
+        return metrics | {"grad_norm": self._optimizer_step(lr, lambda: self._passes(batch, loss, again=True))}
+
+    def _passes(self, batch: DataProto, loss: LossFn, observe: Sequence[str] = (), again: bool = False) -> Any:
+        if self._loss_scale and not again:
+            self.engine.loss_scale = self._loss_scale.value
+        return temperatures.forward_backward(self.engine, batch, loss, self.micro, observe)
+
+    def _optimizer_step(self, lr: float, again: Callable[[], object]) -> float:
+        return self._loss_scale.step(self.engine, lr, again) if self._loss_scale else self.engine.optimizer_step(lr)
+
+    @functools.cached_property
+    def _loss_scale(self) -> LossScale | None:
+        return LossScale() if self._model.compute_dtype == "float16" else None
 
     @register(Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, path: str) -> None:
@@ -171,7 +186,8 @@ class ModelWorker(Worker):
         else:
             finish()
         if self.rank == 0:
-            serialization.save(self.state_dict(), Path(path, "worker.safetensors"), **_WORKER_STATE)
+            scale = {_LOSS_SCALE: vars(self._loss_scale)} if self._loss_scale else {}
+            serialization.save(self.state_dict() | scale, Path(path, "worker.safetensors"), **_WORKER_STATE)
 
     @register(Dispatch.ONE_TO_ALL)
     async def finish_save(self) -> None:
@@ -184,7 +200,10 @@ class ModelWorker(Worker):
         self.onload(optimizer=True)
         self.engine.load_state(path)
         self.offload()
-        self.load_state_dict(serialization.load(Path(path, "worker.safetensors"), **_WORKER_STATE))
+        state = serialization.load(Path(path, "worker.safetensors"), **_WORKER_STATE)
+        if (scale := state.pop(_LOSS_SCALE, None)) and self._loss_scale:
+            self._loss_scale = LossScale(**scale)
+        self.load_state_dict(state)
 
     @register(Dispatch.ONE_TO_ALL)
     def load_checkpoint(self, path: str) -> None:

@@ -32,14 +32,14 @@ class Modules:
         return _WithModules(loss, dict(self.modules)) if self.modules else loss
 
     @torch.no_grad()
-    def step(self, lr: float, reports: bool) -> dict[str, float]:
+    def step(self, lr: float, reports: bool, loss_scale: float) -> dict[str, float]:
         """Ranks that share their rows have the same gradient, so only the one that `reports` adds it."""
         metrics = {}
         for name, (optimizer, optim, peak) in self._optimizers.items():
             weights = [weight for weight in self.modules[name].parameters() if weight.requires_grad]
             for weight in weights:
                 weight.grad = weight.grad if reports and weight.grad is not None else torch.zeros_like(weight)
-                dist.all_reduce(weight.grad)
+                dist.all_reduce(weight.grad.div_(loss_scale))
             norm = metrics[f"{name}/grad_norm"] = float(nn.utils.clip_grad_norm_(weights, optim.clip_grad))
             for group in optimizer.param_groups:
                 group["lr"] = optim.lr * (lr / peak if peak else 1)

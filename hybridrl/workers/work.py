@@ -41,7 +41,7 @@ def count_work(sequences: Iterable[np.ndarray], scored: int) -> Work:
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    if device.type == "cuda" and dtype == torch.bfloat16:
+    if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
         if peak := next((peak for part, peak in _PEAKS.items() if part in name), None):
             return peak * 1e12

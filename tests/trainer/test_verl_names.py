@@ -20,7 +20,7 @@ def test_the_further_launches_load_with_their_meaning_or_are_refused_with_their_
             loaded[number] = load_config(json.loads(line))
         except ConfigError as error:
             refused[number] = str(error)
-    reasons = {24: "multi-token", 34: "rollout.n=1", 40: "collabllm", 42: "float16", 45: "float16"}
+    reasons = {24: "multi-token", 34: "rollout.n=1", 40: "collabllm"}
     assert list(refused) == list(reasons) and all(reasons[number] in refused[number] for number in reasons)
     turbo, veomni, sapo = (loaded[number].actor_rollout_ref.actor for number in (15, 22, 36))
     assert (turbo.strategy, turbo.fsdp_config.fsdp_size, sapo.tau_neg) == ("fsdp2", 16, 1.05)

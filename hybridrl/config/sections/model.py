@@ -22,7 +22,7 @@ class ModelConfig(Section):
     compute_dtype: str = option(
         "auto",
         "Precision of the forward and backward passes; `auto` is bfloat16 where the processor has instructions for it.",
-        choices=("auto", "float32", "bfloat16"),
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
     enable_gradient_checkpointing: bool | None = option(
         None,

@@ -9,6 +9,7 @@ from hybridrl.errors import ConfigError
 ARR = "actor_rollout_ref"
 ACTOR, ROLLOUT, REWARD_MODEL = f"{ARR}.actor", f"{ARR}.rollout", "reward.reward_model"
 _DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": "float32", "fp32": "float32", "auto": "auto"}
+_DTYPES |= dict.fromkeys(("float16", "fp16", "half"), "float16")
 
 
 def _number(given: Given) -> float:
@@ -25,7 +26,7 @@ def micro_batch_size(given: Given) -> dict[str, Any]:
 
 def compute_dtype(given: Given) -> dict[str, Any]:
     if (dtype := _DTYPES.get(str(given.value).lower().removeprefix("torch."))) is None:
-        raise ValueError("models compute in bfloat16 or in float32")
+        raise ValueError("models compute in bfloat16, float16 or float32")
     return {f"{ARR if given.groups[0].startswith(ARR) else given.groups[0]}.model.compute_dtype": dtype}
 
 

@@ -31,7 +31,7 @@ _STREAMED = Ignored("weights are always converted as they stream")
 _OTHER_BACK_END = Refused("it belongs to a back end that is not here. Use fsdp2 or megatron")
 _OWN_CLASS = Refused("verl's classes do not plug in here. A recipe subclasses the trainer (docs/recipes.md)")
 _SEED = Converted("`trainer.seed`, the one seed of a run", conversions.seed)
-_DTYPE = Converted("`actor_rollout_ref.model.compute_dtype`; `float16` is refused", conversions.compute_dtype)
+_DTYPE = Converted("`actor_rollout_ref.model.compute_dtype`", conversions.compute_dtype)
 _MICRO_BATCH = Converted("the key that ends in `_per_gpu`, over the number of workers", conversions.micro_batch_size)
 
 

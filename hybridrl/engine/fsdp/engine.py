@@ -84,6 +84,8 @@ class FSDPEngine(Engine):
         self.config, self.optim, self.device = model, optim, device
         self.dtype = resolve_dtype(model.compute_dtype, device)
         self.master_dtype = (torch.bfloat16 if fsdp.trains_in_bfloat16 else torch.float32) if optim else self.dtype
+        if self.dtype == torch.float16 and self.master_dtype == torch.bfloat16:
+            raise ConfigError("compute_dtype=float16 needs model_dtype=fp32: bfloat16 would round its digits away.")
         adapts = isinstance(model, TrainedModelConfig) and model.uses_lora
         held = self.dtype if adapts else self.master_dtype
         self.model, self._stored = open_model(model, held, head, whole=rewrites_base(model))
@@ -256,7 +258,7 @@ class FSDPEngine(Engine):
                 shards.sync_replicas(self.module, number == len(passes))
             outputs = self._forward(rows, width, list(dict.fromkeys([*loss_fn.outputs, *observe])))
             loss, metrics = loss_of(picked, outputs)
-            loss.backward()
+            (loss * self.loss_scale).backward()
             add_metrics(totals, metrics)
             observed.add(picked, rows, outputs)
         if "kl" in loss_fn.outputs:
@@ -267,6 +269,8 @@ class FSDPEngine(Engine):
     def optimizer_step(self, lr: float) -> float:
         assert self.optimizer is not None and self.optim is not None, "This engine only infers."
         gradients = [local(parameter.grad) for parameter in self._trainable() if parameter.grad is not None]
+        if self.loss_scale != 1:
+            torch._foreach_div_(gradients, self.loss_scale)
         # Row by row, then in double: one float32 sum over a whole embedding would depend on how it is sharded.
         norms = [torch.linalg.vector_norm(g, dim=-1, dtype=torch.float32).flatten() for g in gradients]
         squares = torch.cat(norms).double().square().sum()

@@ -12,7 +12,7 @@ OUTPUTS = "outputs"  # Compared as they are. Every other measure is a gradient, 
 Measures = dict[str, torch.Tensor]
 
 # For outputs and for gradients, the gap that is always allowed. Beyond it, so many times the plain route's own noise.
-_FLOORS = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.03, 0.1)}
+_FLOORS = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.03, 0.1), torch.float16: (0.03, 0.1)}
 _MARGIN, _NOISE_TRIALS = 3.0, 2
 
 

@@ -193,7 +193,7 @@ def with_features(embedded: torch.Tensor, sight: Sight) -> torch.Tensor:
 
 def _alike(made: torch.Tensor, wanted: torch.Tensor) -> bool:
     """A tower rounds differently for one image than for two."""
-    share = 0.1 if wanted.dtype == torch.bfloat16 else 1e-3 if wanted.is_floating_point() else 0
+    share = 0.1 if wanted.dtype in (torch.bfloat16, torch.float16) else 1e-3 if wanted.is_floating_point() else 0
     return bool((made.float() - wanted.float()).norm() <= share * wanted.float().norm())
 
 

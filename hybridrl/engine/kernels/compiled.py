@@ -24,6 +24,8 @@ def compiled(source: Path, dtype: torch.dtype, **signatures: str) -> ctypes.CDLL
 
     A function's signature has a letter for each argument: a pointer, an integer or a double.
     """
+    if dtype not in DTYPES:
+        raise OSError(f"there is none for {dtype}")
     built = _load(source, dtype)
     for name, letters in signatures.items():
         getattr(built, name).argtypes = [_ARGUMENTS[letter] for letter in letters]

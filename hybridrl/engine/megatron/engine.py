@@ -114,7 +114,7 @@ class MegatronEngine(Engine):
                 return None
             loss, metrics = loss_of(micro.picked, outputs)
             add_metrics(totals, metrics)
-            return loss
+            return loss * self.loss_scale
 
         replay = self._run(micros, rows, finish, training=loss_fn is not None, record=ROUTING in observe)
         results = observed.on_host()
@@ -193,7 +193,7 @@ class MegatronEngine(Engine):
         assert self.optimizer is not None, "This engine only infers."
         self.layout.activate()
         self.offload.fetch("model", "optimizer")
-        return self.optimizer.step(lr)
+        return self.optimizer.step(lr, self.loss_scale)
 
     def reset_optimizer(self) -> None:
         assert self.optimizer is not None, "This engine only infers."

@@ -76,10 +76,12 @@ class SlicedOptimizer:
         self._has_gradient = True
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, loss_scale: float = 1.0) -> float:
         self.expect_gradient()
         finalize_model_grads(self._wrapped)
         gradients = [_gradient(each) for each in self.slices]
+        for gradient in gradients if loss_scale != 1 else ():
+            gradient.div_(loss_scale)
         squares = torch.zeros((), dtype=torch.float64, device=next(self._wrapped[0].parameters()).device)
         for each, gradient in zip(self.slices, gradients, strict=True):
             if each.speaks:

@@ -59,14 +59,15 @@ def transformer_config(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         sequence_parallel=megatron.sequence_parallel and layout.tp.size() > 1,
     )
     overrides = _overrides(megatron.override_transformer_config, cls, fixed)
     # Transformer Engine has no fused attention in float32.
-    has_kernels = HAVE_TE and dtype == torch.bfloat16
+    has_kernels = HAVE_TE and dtype != torch.float32
     kernels = overrides.setdefault("transformer_impl", "transformer_engine" if has_kernels else "local")
     if kernels != "local" and not (kernels == "transformer_engine" and has_kernels):
-        raise ConfigError(f"{_KEY}.transformer_impl takes local, or transformer_engine if installed and in bfloat16.")
+        raise ConfigError(f"{_KEY}.transformer_impl takes local, or transformer_engine if installed and in 16 bits.")
     defaults: dict[str, Any] = dict(
         moe_token_dispatcher_type="alltoall",
         moe_router_dtype="fp32",

@@ -9,6 +9,7 @@ from tests.runs import on_pool, train
 from tests.tiny import tiny_tokenizer
 from tests.trainer.test_building_blocks import WideTrainer
 from tests.trainer.test_distillation import taught_by
+from tests.trainer.test_float16 import check_half_precision
 
 
 def test_ppo_with_all_four_roles_in_their_own_layouts(tmp_path, model, ray_pool):
@@ -64,3 +65,9 @@ def test_distillation_from_two_teachers(tmp_path, model, ray_pool, mode):
     expected = train(tmp_path / "fsdp", path, *settings)
     actual = train(tmp_path / "megatron", path, *settings, *ON_TWO, *layout, trainer=on_pool(ray_pool(2)))
     assert relative_error(actual.change(path), expected.change(path)) < 2e-3
+
+
+@pytest.mark.parametrize(("factor", "divided"), [(1e-6, "tensor_model"), (1e3, "pipeline_model")])
+def test_float16(tmp_path, model, ray_pool, factor, divided):
+    layout = "actor.strategy=megatron", f"actor.megatron.{divided}_parallel_size=2"
+    check_half_precision(tmp_path, model("llama"), factor, *ON_TWO, *layout, extend=lambda t: on_pool(ray_pool(2), t))
