@@ -141,7 +141,9 @@ def _fit(
     callbacks: Iterable[Callback],
     settings: Settings,
 ) -> Result:
-    if not all(map(callable, callbacks := list(callbacks))):
+    if isinstance(settings, str | Path):
+        raise ConfigError('config takes a dictionary or a list of overrides. For a file, give ["--config-name", FILE].')
+    if not all(map(callable, callbacks := [callbacks] if callable(callbacks) else list(callbacks or ()))):
         raise ConfigError("callbacks takes functions of one argument, the event.")
     held_out = eval_dataset if isinstance(eval_dataset, Mapping) else {}
     datasets = {"data.train_files": train_dataset, "data.val_files": None if held_out else eval_dataset}
@@ -153,7 +155,7 @@ def _fit(
     small = _SMALL_RUN if train_dataset is not None else {}
 
     def load(paths: Mapping[str, Any]) -> Config:
-        config = load_config(settings, files=[{**small, **defaults, **name, **paths}], schema=schema)
+        config = load_config(settings or (), files=[{**small, **defaults, **name, **paths}], schema=schema)
         for key in (key for key, value in flatten(paths) if config.loaded.get(key, value) not in (value, [value])):
             raise ConfigError(f"{key} is given twice: as an argument, and in config.")
         return config

@@ -39,7 +39,7 @@ result = hybridrl.train(
     config=[
         "actor_rollout_ref.actor.optim.lr=2e-5",
         "data.max_response_length=10",
-        "trainer.total_training_steps=12",
+        "trainer.total_training_steps=20",
         *sys.argv[1:],
     ],
 )

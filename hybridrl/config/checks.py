@@ -93,9 +93,10 @@ def _check_distillation(config: RunSections) -> None:
         )
     if distillation.is_exact and (roles.actor.uses_exact_kl or config.algorithm.uses_exact_kl):
         raise ConfigError("The full KL can be taken to the teachers or to the reference policy, but not to both.")
-    temperatures = {roles.rollout.temperature, *(own.temperature for own in task_sets(roles.rollout).values())}
-    if any(served) and temperatures - {1, None}:
-        raise ConfigError("A served teacher's log-probs are at temperature 1, so the rollout's must be 1 too.")
+    if distillation.alone and (roles.actor.use_kl_loss or roles.actor.entropy_coeff):
+        config.notices.append(
+            "use_kl_loss and entropy_coeff belong to the RL loss, which use_task_rewards=false leaves out."
+        )
     if distillation.alone and (roles.actor.target_kl is not None or roles.actor.ratio_threshold is not None):
         raise ConfigError("target_kl and ratio_threshold guard the RL loss, which use_task_rewards=false leaves out.")
 

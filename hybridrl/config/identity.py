@@ -20,7 +20,7 @@ from hybridrl.reward import REWARD_MANAGERS
 from hybridrl.reward.functions import REWARD_FUNCTIONS
 from hybridrl.reward.in_process import RewardFunctions
 from hybridrl.runtime.redaction import HIDDEN
-from hybridrl.runtime.source_code import code_digest, read_sources, sources_of
+from hybridrl.runtime.source_code import as_defined, code_digest, read_sources, sources_of
 
 REWARD, ALGORITHM, TUNED, HARMLESS = "reward", "algorithm", "tuned", "harmless"
 _TOOLS = "the tools' code"  # It counts as a tuned setting, so that a broken tool can be fixed.
@@ -133,7 +133,7 @@ def reward_code(
 
 
 def _given_code(given: RewardFunctions) -> str:
-    return digest([_source_digest(given.functions), list(given.weights or [1.0] * len(given.functions))])
+    return digest([_source_digest(given.functions), list(map(as_defined, given.functions)), given.factors])
 
 
 def algorithm_code(config: Config, pipeline: type, actor_loss: type) -> dict[str, str | None]:

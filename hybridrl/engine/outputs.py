@@ -37,7 +37,7 @@ class Places(NamedTuple):
             return flat
         slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])[self.scored()[1]]
         blank = flat.new_zeros(len(self.rows) * width, *flat.shape[1:])
-        return blank.index_put((to_device(slots, flat.device),), flat).unflatten(0, (len(self.rows), width))
+        return blank.index_put_((to_device(slots, flat.device),), flat).unflatten(0, (len(self.rows), width))
 
     def targets(self) -> np.ndarray:
         return np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])[self.scored()[1]]

@@ -9,6 +9,7 @@ import torch
 
 from hybridrl.algorithms.episodes import Episodes
 from hybridrl.config import Config
+from hybridrl.config.asynchrony import is_buffered
 from hybridrl.config.sections.entries import task_sets
 from hybridrl.data import Task
 from hybridrl.experience.agents import Agents
@@ -26,6 +27,11 @@ from hybridrl.single_controller import WorkerGroup
 from hybridrl.workers.pending import GenerationOptions
 
 VALIDATION_STREAM = 2**62  # Beyond any epoch.
+
+
+def teacher_key_of(task: Task, column: str) -> str:
+    value = task.row.get(column, task.extra_info.get(column))
+    return "" if value is None else str(value)
 
 
 class Collector:
@@ -83,6 +89,8 @@ class Collector:
         fields["uid"] = [f"{stream}-{task.index}" for task in tasks]
         if self.rules and self.rules.reads_rows:
             fields["row"] = [task.row for task in tasks]
+        if self.config.distillation.enabled and (column := self.config.distillation.teacher_key) != "data_source":
+            fields["teacher_key"] = [teacher_key_of(task, column) for task in tasks]
         if not self.agents:  # As verl counts a prompt and its reply.
             fields["extra_info"] = [{"num_turns": 2} | task.extra_info for task in tasks]
         batch = DataProto.from_dict(non_tensors=fields).repeat(len(samples))
@@ -123,7 +131,8 @@ class Collector:
         with recorder.timed("reward"):
             scored = self._score_episodes(batch) if self.agents else self.score(batch, rules=scorer)
         recorder.count("reward/failed", len(Episodes(batch).last_rows) - len(Episodes(scored).last_rows))
-        scored.pop(non_tensor_batch_keys=fields.keys() & {"row"})
+        if is_buffered(self.config):  # A row may hold values that a buffer cannot store.
+            scored.pop(non_tensor_batch_keys=fields.keys() & {"row"})
         return scored
 
     def _score_episodes(self, batch: DataProto) -> DataProto:

@@ -17,6 +17,7 @@ from hybridrl.engine.hf.seq2seq import is_seq2seq
 from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Ragged
 from hybridrl.workers.base import processor_of
+from hybridrl.workers.supervised import with_pad_token
 
 
 class Examples:
@@ -33,7 +34,7 @@ class Examples:
         for_classifier: bool = False,
     ) -> None:
         model = config.actor_rollout_ref.model
-        hf_config = load_model_config(model)
+        hf_config = load_model_config(with_pad_token(model, tokenizer) if for_classifier else model)
         self._data, self._section = data, section
         self.seed = config.trainer.seed if data.seed is None else data.seed
         pad = getattr(hf_config.get_text_config(), "pad_token_id", None)

@@ -23,8 +23,9 @@ from hybridrl.workers.ref_policy import TEACHER_COLUMNS
 _AT_ONCE, _TRIES = 64, 4
 _SAMPLE = "The 2027 naïve teacher's    words:\n\tprint(x**2) 你好"
 
-# For each token of a response: its log-prob, and the likeliest tokens with theirs.
-Scores = list[tuple[float, list[tuple[int, float]]]]
+_IMPOSSIBLE = -1e4  # A log-prob that is finite, so that it can be multiplied by its probability of 0.
+
+Scores = tuple[list[float], np.ndarray, np.ndarray]  # A response's log-probs; its likeliest tokens, and theirs.
 
 
 class _Unavailable(HybridRLError):
@@ -32,7 +33,8 @@ class _Unavailable(HybridRLError):
 
 
 class ServedTeacher:
-    def __init__(self, name: str, config: TeacherConfig, timeout: float) -> None:
+    def __init__(self, name: str, config: TeacherConfig, timeout: float, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
         self._key, self._config, self._timeout = f"distillation.teacher_models.{name}", config, timeout
         self._url = str(config.url).rstrip("/").removesuffix("/v1")
 
@@ -43,7 +45,7 @@ class ServedTeacher:
         async def ask() -> None:
             async with self._session() as http:
                 theirs = await self._post(http, "/tokenize", {"prompt": _SAMPLE, "add_special_tokens": False})
-                if theirs["tokens"] != ids:
+                if theirs.get("tokens") != ids:
                     raise ConfigError(f"{self._key} reads the actor's tokens, but its server's tokenizer is another.")
                 await self._score(http, Row(np.array(ids), 1, np.arange(0)), topk)
 
@@ -60,15 +62,9 @@ class ServedTeacher:
 
         rows, width = run_to_end(score_all(read_rows(batch))), width_of(batch.tensor_columns["response_mask"])
         result = DataProto()
-        result[TEACHER_COLUMNS[0]] = Ragged.from_rows(
-            [[own for own, _ in row] for row in rows], width, dtype=torch.float32
-        )
-        for side, (name, dtype) in (
-            enumerate(zip(TEACHER_COLUMNS[1:], (np.int32, np.float32), strict=True)) if topk else ()
-        ):
-            result[name] = objects(
-                [np.array([[pair[side] for pair in top] for _, top in row], dtype).reshape(-1, topk) for row in rows]
-            )
+        result[TEACHER_COLUMNS[0]] = Ragged.from_rows([row[0] for row in rows], width, dtype=torch.float32)
+        for part in (1, 2) if topk else ():
+            result[TEACHER_COLUMNS[part]] = objects([row[part] for row in rows])
         return result
 
     def _session(self) -> aiohttp.ClientSession:
@@ -81,6 +77,19 @@ class ServedTeacher:
         )
 
     async def _score(self, http: aiohttp.ClientSession, row: Row, topk: int) -> Scores:
+        try:
+            found = await self._ask(http, row, topk)
+            pairs = np.array([top for _, top in found], np.float32).reshape(len(found), topk, 2)
+        except (LookupError, TypeError, ValueError) as error:
+            raise HybridRLError(
+                f"{self._key}: its answer lacks the log-probs of the tokens that it was sent ({error!r}). Is the "
+                f"server {self._config.engine}, as its key `engine` says?"
+            ) from None
+        known = pairs[..., 0] < self._vocabulary  # A model may have more rows than its tokenizer has tokens.
+        ids, log_probs = np.where(known, pairs[..., 0], 0), np.where(known, pairs[..., 1], _IMPOSSIBLE)
+        return [own for own, _ in found], ids.astype(np.int32), log_probs.astype(np.float32)
+
+    async def _ask(self, http: aiohttp.ClientSession, row: Row, topk: int) -> list[tuple[float, list[Any]]]:
         ids, start = row.tokens.tolist(), int(row.prompt_length)
         if self._config.engine == "sglang":
             asked = {"return_logprob": True, "logprob_start_len": start - 1, "top_logprobs_num": topk}
@@ -90,7 +99,7 @@ class ServedTeacher:
             tops = info["input_top_logprobs"][1:] if topk else [[]] * len(own)
             return [(value, [(entry[1], entry[0]) for entry in top]) for value, top in zip(own, tops, strict=True)]
         answer = await self._post(http, "/v1/completions", {"prompt": ids, "max_tokens": 1, "prompt_logprobs": topk})
-        scores: Scores = []
+        scores = []
         for token, found in zip(ids[start:], answer["choices"][0]["prompt_logprobs"][start:], strict=True):
             pairs = sorted(((int(key), entry["logprob"]) for key, entry in found.items()), key=lambda pair: -pair[1])
             scores.append((found[str(token)]["logprob"], pairs[:topk]))

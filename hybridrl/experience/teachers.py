@@ -1,6 +1,7 @@
 """The teachers of a distillation run, each for its own rows."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from hybridrl.config import Config, ConfigError
 from hybridrl.config.sections.entries import teachers
 from hybridrl.engine.base import TOKEN_COLUMNS
 from hybridrl.errors import did_you_mean
+from hybridrl.experience.collector import teacher_key_of
+from hybridrl.experience.prompts import Prompts
 from hybridrl.experience.served_teacher import ServedTeacher
 from hybridrl.protocol import DataProto
 from hybridrl.runtime.threads import in_background
@@ -19,18 +22,31 @@ from hybridrl.single_controller import WorkerGroup
 from hybridrl.workers.placement import Placement
 from hybridrl.workers.ref_policy import TeacherWorker, teacher_models
 
+_ROWS_LOOKED_AT = 1000
+
 
 class Teachers:
-    def __init__(self, config: Config, tokenizer: Any, sources: Iterable[str]) -> None:
+    def __init__(self, config: Config, tokenizer: Any, prompts: Prompts) -> None:
         """Checks what it can before any worker starts."""
         self._config, self._entries, self._vocabulary = config, teachers(config.distillation), len(tokenizer)
         loss = config.distillation.distillation_loss
         self._topk = min(loss.topk, self._vocabulary) if loss.loss_mode == TOP_K else 0
         self._numbers = {teacher.key: number for number, teacher in enumerate(self._entries.values())}
-        for source in sorted(sources) if config.distillation.teacher_key == "data_source" else ():
-            self._number(source, "The data")
+        if len(self._entries) == 1:  # As in verl, it teaches every row.
+            self._numbers = {None: 0}
+        elif (column := config.distillation.teacher_key) == "data_source":
+            for source in sorted(prompts.sources):
+                self._number(source, "The data")
+        elif not any(teacher_key_of(task, column) for task in itertools.islice(prompts.train, _ROWS_LOOKED_AT)):
+            raise ConfigError(
+                f"distillation.teacher_key: the first rows have no column {column}, nor has their extra_info."
+            )
         timeout = config.actor_rollout_ref.rollout.timeout
-        self._served = {name: ServedTeacher(name, each, timeout) for name, each in self._entries.items() if each.url}
+        self._served = {
+            name: ServedTeacher(name, each, timeout, self._vocabulary)
+            for name, each in self._entries.items()
+            if each.url
+        }
         for served in self._served.values():
             served.check(tokenizer, self._topk)
         self._groups: dict[str, WorkerGroup] = {}
@@ -51,12 +67,12 @@ class Teachers:
 
     def ask(self, batch: DataProto, sampled_only: bool = False) -> Callable[[], DataProto]:
         """Adds the column `teacher`. The function returned waits for the columns that the loss reads."""
-        column = self._config.distillation.teacher_key
-        values = batch[column] if column in batch else [info.get(column) for info in batch["extra_info"]]
+        values = batch["teacher_key" if "teacher_key" in batch else "data_source"]
         numbers = batch["teacher"] = np.array(list(map(self._number, values, batch["origin"])), np.int64)
         if self._config.distillation.is_exact:
             return DataProto
-        tokens, topk, waits = batch.only(TOKEN_COLUMNS), 0 if sampled_only else self._topk, []
+        tokens = batch.only(name for name in TOKEN_COLUMNS if name != "temperature")  # As in verl, a teacher's is 1.
+        topk, waits = 0 if sampled_only else self._topk, []
         for number, name in enumerate(self._entries):
             if len(rows := tokens[numbers == number]):
                 served = self._served.get(name)

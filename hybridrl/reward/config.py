@@ -56,7 +56,7 @@ class SandboxConfig(Section):
 class RewardConfig(Section):
     custom_reward_function: CustomRewardConfig = section(CustomRewardConfig)
     num_workers: int = option(8, "Most processes that score at once; never more than the cores.", at_least=1)
-    timeout: float = option(60.0, "Seconds that scoring one response may take.", above=0)
+    timeout: float = option(60.0, "Seconds that scoring one response may take in a scoring process.", above=0)
     on_failure: str = option(
         "raise",
         "When scoring raises, times out or gives no finite number: stop the run, or leave the sample out and count it.",

@@ -67,7 +67,7 @@ def default_compute_score(
 
 def takes_batches(function: RewardFunction) -> bool:
     """As TRL's functions do, and those of verl's manager `batch`."""
-    return bool({"completions", "solution_strs"} & named_parameters(function).keys())
+    return bool({"completions", "completion_ids", "prompts", "solution_strs"} & named_parameters(function).keys())
 
 
 def accepted(function: RewardFunction, names: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridrl.errors import ConfigError
 from hybridrl.reward.functions import RewardFunction, accepted, takes_batches
+from hybridrl.reward.needs import check_needs
 from hybridrl.reward.pool.loading import ARGUMENTS, describe
 from hybridrl.reward.scores import RewardError, Score, SkippedFailures, to_score
 from hybridrl.runtime.console import warn_once
@@ -43,6 +44,10 @@ class RewardFunctions:
         ):
             raise ConfigError(f"reward_weights needs a finite number for each of the {len(self.functions)} functions.")
 
+    @property
+    def factors(self) -> list[float]:
+        return [1.0] * len(self.functions) if self.weights is None else list(map(float, self.weights))
+
     def names(self) -> list[str]:
         """For the metrics."""
         own = [getattr(getattr(each, "func", each), "__name__", type(each).__name__) for each in self.functions]
@@ -57,7 +62,10 @@ class Caller:
         self._skips, self._skipped = config.on_failure == "skip", SkippedFailures()
         self._thread = LoopThread("reward")  # One for the run, since a client is tied to the loop that first used it.
         self.state: Callable[[], Any] = lambda: SimpleNamespace(global_step=0, max_steps=0)
+        if unread := self._kwargs.keys() - {name for each in given.functions for name in accepted(each, self._kwargs)}:
+            raise RewardError(f"custom_reward_function.reward_kwargs: no reward function takes {min(unread)}.")
         for name, function in zip(given.names(), given.functions, strict=True):
+            check_needs(function)
             try:
                 if not takes_batches(function):
                     inspect.signature(function).bind(**dict.fromkeys(accepted(function, [*ARGUMENTS, *self._kwargs])))
@@ -71,7 +79,7 @@ class Caller:
         self._thread.close()
 
     def __call__(self, batch: "DataProto") -> list[Score]:
-        names, weights = self._given.names(), self._given.weights or [1.0] * len(self._given.functions)
+        names, weights = self._given.names(), self._given.factors
         extras: list[dict[str, float]] = [{} for _ in range(len(batch))]
         results = [self._results(name, f, batch, extras) for name, f in zip(names, self._given.functions, strict=True)]
         scores = []
@@ -85,7 +93,11 @@ class Caller:
                 continue
             if not found:
                 warn_once("Every reward function returned None for some response, which therefore scores 0.")
-            parts = {key: value for score in found.values() for key, value in score.parts.items()} | extras[row]
+            parts = dict(extras[row])
+            for name, score in found.items():  # Two functions may report a number of the same name.
+                parts |= {
+                    key if len(names) == 1 or key == "pred" else f"{name}_{key}": x for key, x in score.parts.items()
+                }
             parts |= {name: score.value for name, score in found.items() if len(names) > 1}
             total = sum(w * found[name].value for name, w in zip(names, weights, strict=True) if name in found)
             scores.append(Score(total, parts))
@@ -107,7 +119,7 @@ class Caller:
             raise RewardError(
                 f"The reward function {name!r} must return a list of {len(batch)} scores, one a response."
             )
-        return list(map(_score, result))
+        return [None if not in_verls_form and _is_nan(each) else _score(each) for each in result]
 
     def _call_all(self, function: RewardFunction, calls: list[dict[str, Any]]) -> list[Any]:
         """What each call returns, or a `Score` with its error."""
@@ -143,6 +155,11 @@ class Caller:
         given.pop("prompt", None)
         logs = {"log_extra": log_extra, "log_metric": lambda name, value: log_extra(name, [value] * len(rows))}
         return given | logs | {"prompts": prompts, "completions": completions, "trainer_state": self.state()}
+
+
+def _is_nan(result: Any) -> bool:
+    """To TRL it means what None does."""
+    return hasattr(result, "__float__") and math.isnan(result)
 
 
 def _score(result: Any) -> Score | None:

@@ -14,6 +14,7 @@ from hybridrl.reward.manager import (
     Rewards,
     users_function,
 )
+from hybridrl.reward.scorers.code import use_sandbox
 from hybridrl.runtime.registry import named_parameters
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def start_manager(
 ) -> RewardManager:
     """It is ready, and the caller closes it. `config` is the section `reward`."""
     kind, arguments = REWARD_MANAGERS.get(config.reward_manager.name), config.reward_manager.name_args
+    use_sandbox(config.sandbox_fusion)  # For a function on the driver that hands over to the built-in scorers.
     if functions:
         return BatchRewardManager(config, sources, functions)
     if "tokenizer" in named_parameters(kind):

@@ -7,7 +7,7 @@ import inspect
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -55,8 +55,10 @@ class FixedLoader(SourceFileLoader):
         return self.source_to_code(self._source, self.path)
 
 
-def fix_imports(sources: Sources) -> None:
-    """Make this process import these files from `sources`."""
+def fix_imports(sources: Sources) -> Callable[[], None]:
+    """Make this process import these files from `sources`. What it returns undoes that, and forgets those modules."""
+
+    found: set[str] = set()
 
     class Finder:
         @staticmethod
@@ -64,9 +66,16 @@ def fix_imports(sources: Sources) -> None:
             spec = PathFinder.find_spec(name, path, target)
             if spec and spec.origin and (file := Path(spec.origin).resolve()) in sources:
                 spec.loader = FixedLoader(name, spec.origin, sources[file])
+                found.add(name)
             return spec
 
+    def undo() -> None:
+        sys.meta_path.remove(Finder)
+        for name in filter(sys.modules.__contains__, found):
+            del sys.modules[name]
+
     sys.meta_path.insert(sys.meta_path.index(PathFinder), Finder)
+    return undo
 
 
 def imported_names(source: bytes) -> Iterator[tuple[int, list[str]]]:
@@ -121,3 +130,17 @@ def _normalised(source: bytes) -> str:
         return ast.unparse(_parse(source))
     except (SyntaxError, ValueError, RecursionError):
         return source.decode(errors="replace")
+
+
+def as_defined(function: Any) -> list[str]:
+    """What `sources_of` cannot see: the text of a notebook's function, and the plain values of a closure."""
+    function = getattr(function, "func", function)
+    values = [
+        *(getattr(function, "__defaults__", None) or ()),
+        *(getattr(function, "__kwdefaults__", None) or {}).values(),
+    ]
+    text = ""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        values += inspect.getclosurevars(function).nonlocals.values()
+        text = _normalised(textwrap.dedent(inspect.getsource(function)).encode())
+    return [text, *(repr(value) for value in values if isinstance(value, int | float | str))]

@@ -52,6 +52,8 @@ def _write_rows(rows: Any, key: str, file: Path) -> None:
 
 def model_paths(model: Any, tokenizer: Any, folder: Path) -> dict[str, str]:
     """The values for `path` and `tokenizer_path`, as far as they are given."""
+    if not (isinstance(tokenizer, str | os.PathLike | None) or hasattr(tokenizer, "save_pretrained")):
+        raise ConfigError(f"tokenizer takes a name, a folder or a tokenizer, not a {type(tokenizer).__name__}.")
     if isinstance(model, transformers.PreTrainedModel) and not hasattr(model, "peft_config"):
         reader = model.name_or_path if tokenizer is None else tokenizer
         if isinstance(reader, str | os.PathLike):

@@ -44,7 +44,7 @@ from hybridrl.trainer.updates import drop_zero_advantage_rows, make_minibatches,
 from hybridrl.trainer.validation import validate
 from hybridrl.workers import ActorRolloutWorker, CriticWorker, RefPolicyWorker, RewardModelWorker
 from hybridrl.workers.placement import Placement
-from hybridrl.workers.ref_policy import reference_is_actor
+from hybridrl.workers.ref_policy import TEACHER_COLUMNS, reference_is_actor
 
 
 class PPOTrainer(Trainer):
@@ -197,7 +197,7 @@ class PPOTrainer(Trainer):
         if self._loss_weights_tokens and "rollout_is_weights" in loss.columns and "rollout_is_weights" not in batch:
             loss = WithRolloutWeights(loss, self.config.algorithm.rollout_correction)
         parts = [minis[0].of(batch, loss, also=[ROUTING, "rollout_log_probs", "weight_versions"])]
-        parts += [mini.of(batch, loss, also=[ROUTING]) for mini in minis[1:]]
+        parts += [mini.of(batch, loss, also=[ROUTING, *["rollout_log_probs"] * self._reweights]) for mini in minis[1:]]
         reads_old = "old_log_probs" in loss.columns or roles.actor.router_replay.mode == "R2"
         if reads_old and "old_log_probs" not in batch and minis[own_first:]:
             with self.recorder.timed("old_log_prob"):
@@ -209,7 +209,7 @@ class PPOTrainer(Trainer):
         waited = max(0, self.config.trainer.critic_warmup - 1)  # The schedule starts with the actor's first update.
         lr = roles.actor.optim.lr_at(self._phase_step - waited, self._phase.steps - waited)
         with self.recorder.timed("update_actor"):
-            ready = map(self._reweighted, parts) if self._reweights else parts
+            ready = map(self._reweighted, parts) if self._reweights and "rollout_is_weights" in loss.columns else parts
             updates = (actor.update(part, loss, lr, part is parts[0], self.source.own_versions) for part in ready)
             metrics = run_updates("actor", actor, updates, lr)
         metrics |= self._utilisation(actor.take_work(), self.recorder["timing_s/update_actor"])
@@ -272,7 +272,7 @@ class PPOTrainer(Trainer):
         now = self.actor_rollout.compute_log_prob(part).get()["old_log_probs"]
         correction = self.config.algorithm.rollout_correction
         part["rollout_is_weights"], metrics = importance_weights(
-            correction, now, part["old_log_probs"], part["response_mask"]
+            correction, now, part["rollout_log_probs"], part["response_mask"]
         )
         self.recorder.add(metrics)
         return part
@@ -284,7 +284,7 @@ class PPOTrainer(Trainer):
             batch["reward_parts"] = [
                 parts | {"teacher_kl": float(x)} for parts, x in zip(batch["reward_parts"], kl, strict=True)
             ]
-            if not (self.rule_scorer or self.reward_model or self.agents.used):
+            if not self._has_reward:
                 batch["token_level_scores"] = -kl[:, None]
         return batch
 
@@ -344,7 +344,8 @@ class PPOTrainer(Trainer):
             caller = self.rule_scorer.caller
             caller.state = lambda: SimpleNamespace(global_step=max(0, self.global_step - 1), max_steps=self.total_steps)
         if self.config.distillation.enabled and self.config.trainer.mode != "explore":
-            self._teachers = Teachers(self.config, self.tokenizer, self.prompts.sources)
+            self._teachers = Teachers(self.config, self.tokenizer, self.prompts)
+            self._check_distillation()
         if self.config.actor_rollout_ref.ref.sync_interval and "ref_log_prob" not in self.columns_needed():
             raise ConfigError("actor_rollout_ref.ref.sync_interval moves a reference policy that nothing reads.")
         self._utilisation = Utilisation(self.config)
@@ -355,6 +356,17 @@ class PPOTrainer(Trainer):
             say("The KL is to the reference policy, which the warm-up does not change. To move it, run main_sft first.")
         warmup = Phase(self._warmup_step, self._warmup.steps)
         return [warmup, Phase(self.step, steps, after=warmup.steps, begin=self._reset_optimizer)]
+
+    def _check_distillation(self) -> None:
+        if not self._columns_used() & {"kl", *TEACHER_COLUMNS}:
+            raise ConfigError(f"distillation.enabled has no effect: {type(self.actor_loss).__name__} reads no teacher.")
+        if self.config.algorithm.filter_groups.enable and not self._has_reward:
+            raise ConfigError("algorithm.filter_groups.enable would drop every group, since nothing gives a reward.")
+
+    @property
+    def _has_reward(self) -> bool:
+        trains_only = self.config.trainer.mode == "train"
+        return bool(self.rule_scorer or self.config.reward_model.enable or self.agents.used or trains_only)
 
     def _start_workers(self, stack: ExitStack) -> int:
         placement, generated, self._further = self.placement, None, None

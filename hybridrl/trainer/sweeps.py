@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -21,6 +20,13 @@ from hybridrl.tracking.report.page import MARK, render
 from hybridrl.tracking.report.runs import read_runs
 
 MAX_RUNS = 1000
+_NAMES = ("trainer.default_local_dir", "trainer.experiment_name")
+# What no two runs may share, and what joins a run's label to it.
+_PLACES: dict[str, str | None] = {
+    **{f"trainer.{name}_dir": "/" for name in ("default_local", "default_hdfs", "rollout_data", "validation_data")},
+    **dict.fromkeys(("trainer.experiment_name", "trainer.push_to_hub", "trainer.timeline_file", "buffer.path"), "-"),
+    "buffer.url": None,
+}
 
 
 def _choices(word: str) -> list[str] | None:
@@ -58,24 +64,32 @@ def expand(argv: Sequence[str], load: Callable[[Sequence[str]], Config]) -> dict
         raise ConfigError(f"-m takes keys with several values, such as trainer.seed=1,2, for 1 to {MAX_RUNS} runs.")
     lines = [list((dict(enumerate(argv)) | dict(zip(swept, own, strict=True))).values()) for own in combinations]
     configs, labels = list(map(load, lines)), list(map(_label, combinations))
-    first, named = configs[0].trainer, any(re.search(r"(_name|default_local_dir)=", word) for word in combinations[0])
-    if named and len({config.trainer.default_local_dir for config in configs}) == len(configs):
-        return dict(zip(labels, configs, strict=True))
-    for label, config in zip(labels, configs, strict=True):
-        base, own = config.trainer if named else first, config.trainer  # The quick start's name changes by the second.
-        place = f"{base.default_local_dir}/{label}", f"{base.experiment_name}-{label}"
-        lines[labels.index(label)] += _placed(own, label, *place)
+    # The quick start's name changes by the second, so names that were not swept are taken from the first run.
+    named = any(re.search(r"(_name|default_local_dir)=", word) for word in combinations[0])
+    places = [config.loaded for config in configs]
+    for key, joint in _PLACES.items():
+        values = [own.get(key) for own in places]
+        if not named and key in _NAMES:
+            values = values[:1] * len(values)
+        if len(set(values)) == len(values) or not all(values):
+            continue
+        if joint is None:
+            raise ConfigError(f"The runs of a sweep cannot share {key}. Sweep over it too, or leave it out.")
+        for line, label, value in zip(lines, labels, values, strict=True):
+            line.append(_override(key, _with_label(key, str(value), joint, label)))
     return dict(zip(labels, map(load, lines), strict=True))
 
 
-def _placed(trainer: Any, label: str, folder: str, name: str) -> list[str]:
-    """No two runs may write to one place."""
-    places = {"default_local_dir": folder, "experiment_name": name}
-    for key in ("default_hdfs_dir", "rollout_data_dir", "validation_data_dir"):
-        if (shared := trainer.get(key)) and shared != trainer.default_local_dir:
-            places[key] = f"{shared.rstrip('/')}/{label}"
-    escaped = {key: re.sub(r"(\\*)'", r"\1\1\\'", value) for key, value in places.items()}
-    return [f"trainer.{key}='{value}'" for key, value in escaped.items()]
+def _with_label(key: str, value: str, joint: str, label: str) -> str:
+    if key.endswith("push_to_hub"):  # A repository's name has fewer characters to choose from.
+        return f"{value}-{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')}"
+    stem, suffix = os.path.splitext(value) if key.endswith(("_file", ".path")) else (value, "")
+    return f"{stem.rstrip('/')}{joint}{label}{suffix}"
+
+
+def _override(key: str, text: str) -> str:
+    escaped = re.sub(r"(\\*)'", r"\1\1\\'", text)
+    return f"{key}='{escaped}'"
 
 
 def run_all(configs: dict[str, Config], fit: Callable[[Config], None]) -> None:

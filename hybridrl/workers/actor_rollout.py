@@ -61,6 +61,8 @@ class ActorRolloutWorker(ModelWorker, RolloutHost):
         self._others = {}  # The models of the exact KL, by their names in a checkpoint.
         if config.distillation.is_exact:
             self._others = {f"teacher.{name}": model for name, model in teacher_models(config).items()}
+            if len(self._others) == 1:  # It stands where the reference would, and may take its place on a resume.
+                self._others = {"reference": self._others.popitem()[1]}
         elif exact_kl and not reference_is_actor(config):
             self._others = {"reference": reference_model(config)}
         layout = self._reference_layout

@@ -23,6 +23,7 @@ from hybridrl.engine.fsdp.engine import FSDPEngine
 from hybridrl.engine.hf import export
 from hybridrl.engine.hf.model import load_model_config, meta_model
 from hybridrl.protocol import DataProto, serialization
+from hybridrl.protocol.columns import width_of
 from hybridrl.single_controller import Dispatch, Place, Worker, register
 from hybridrl.transport.allocator import expand_segments
 from hybridrl.transport.files import write_adapter
@@ -128,7 +129,10 @@ class ModelWorker(Worker):
     def _passes(self, batch: DataProto, loss: LossFn, observe: Sequence[str] = (), again: bool = False) -> Any:
         if self._loss_scale and not again:
             self.engine.loss_scale = self._loss_scale.value
-        return temperatures.forward_backward(self.engine, batch, loss, self.micro, observe)
+        micro = self.micro
+        if "hidden_states" in loss.outputs and not micro.rows:  # They come padded, so the padding counts too.
+            micro = MicroBatching(max(1, micro.tokens // width_of(batch.tensor_columns["attention_mask"])))
+        return temperatures.forward_backward(self.engine, batch, loss, micro, observe)
 
     def _optimizer_step(self, lr: float, again: Callable[[], object]) -> float:
         return self._loss_scale.step(self.engine, lr, again) if self._loss_scale else self.engine.optimizer_step(lr)

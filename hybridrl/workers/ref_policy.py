@@ -48,6 +48,10 @@ class RefPolicyWorker(ModelWorker):
 
 
 class TeacherWorker(RefPolicyWorker):
+    def __init__(self, config: Config, vocab_size: int, model: ModelConfig) -> None:
+        super().__init__(config, vocab_size, model)
+        self.engine.set_temperature(1.0)
+
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=TEACHER_COLUMNS)
     def teach(self, batch: DataProto, topk: int = 0) -> DataProto:
         """`teacher_log_probs`, and with `topk` also `candidate_ids` and `teacher_topk_log_probs`."""

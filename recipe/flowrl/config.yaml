@@ -3,7 +3,3 @@ algorithm:
 actor_rollout_ref:
   rollout:
     n: 8
-
-quick_start:
-  trainer:
-    total_training_steps: 10

@@ -8,5 +8,3 @@ actor_rollout_ref:
 quick_start:
   actor_rollout_ref:
     rollout: {n: 8}
-  trainer:
-    total_training_steps: 10

@@ -1,5 +1,7 @@
 algorithm:
   adv_estimator: rloo
+data:
+  max_prompt_length: 2048
 actor_rollout_ref:
   actor:
     loss_agg_mode: seq-mean-token-sum
@@ -17,9 +19,9 @@ quick_start:
     adv_estimator: rloo
   actor_rollout_ref:
     actor:
-      optim: {lr: 1.0e-5}
+      optim: {lr: 2.0e-5}
     rollout: {n: 8}
   data:
     val_max_samples: 64
   trainer:
-    total_training_steps: 8
+    total_training_steps: 12

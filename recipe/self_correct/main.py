@@ -9,6 +9,8 @@ from hybridrl import DataProto
 from hybridrl.config import Config, Section, option, section
 from hybridrl.trainer import PPOTrainer, run
 
+TURN_MARKERS = 48  # Tokens that a chat template may put around two turns.
+
 
 @dataclass
 class CorrectionConfig(Section):
@@ -29,12 +31,16 @@ class SelfCorrectTrainer(PPOTrainer):
 
     def try_again(self, first: DataProto, temperature: float | None = None) -> DataProto:
         """A scored second attempt for each row, whose place is its `index`. One that fails to score is left out."""
-        again = {"role": "user", "content": self.config.self_correct.instruction}
-        rows = [
-            {"prompt": [*prompt, {"role": "assistant", "content": text}, again]}
-            | {name: first[name][i] for name in ("data_source", "reward_model", "extra_info")}
-            for i, (prompt, text) in enumerate(zip(first["raw_prompt"], first["response_text"], strict=True))
-        ]
+        instruction, rows = self.config.self_correct.instruction, []
+        room = self.config.data.max_prompt_length - len(self.tokenizer.encode(instruction)) - TURN_MARKERS
+        for i, text in enumerate(first["response_text"]):
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
+            if (excess := len(ids) + int(first["prompt_length"][i]) - room) > 0:  # The answer is at the end.
+                text = self.tokenizer.decode(ids[excess:])
+            turns = [{"role": "assistant", "content": text}, {"role": "user", "content": instruction}]
+            row = first["row"][i] if "row" in first else {}
+            row = row | {name: first[name][i] for name in ("data_source", "reward_model", "extra_info")}
+            rows.append(row | {"prompt": [*first["raw_prompt"][i], *turns]})
         return self.generate(rows, temperature=temperature)
 
     def next_batch(self) -> DataProto:

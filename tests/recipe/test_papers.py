@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hybridrl.config import load_config
+from hybridrl.config import ConfigError, load_config
 from tests.oracle import relative_error
 from tests.recipe.conftest import RECIPES
 from tests.replay import ON_TWO, PLAIN, assert_identical, assert_same_change, group_of, keeping, load, log_probs, replay
@@ -121,6 +121,20 @@ def test_it_resumes_bit_for_bit(go, name):
     resumed = go(name, "parts", *adam, "trainer.total_training_steps=3")
     assert len(resumed.steps) == 2
     assert_identical(resumed, whole)
+
+
+def test_self_correction_shows_the_end_of_a_long_attempt_and_keeps_the_rows_columns(go, tmp_path):
+    (tmp_path / "trl.py").write_text(
+        "def compute_score(completions, data_source): return list(range(len(data_source)))"
+    )
+    settings = "data.max_prompt_length=170", "data.max_response_length=64", "rollout.stop_token_ids=[]"
+    run = go("self_correct", "a", *settings, f"custom_reward_function.path={tmp_path}/trl.py")
+    assert len(run.steps[0]) == 24 and 150 < max(len(sample.prompt) for sample in run.steps[0]) <= 170
+
+
+def test_a_loss_that_would_ignore_a_teacher_is_refused(go, tiny):
+    with pytest.raises(ConfigError, match="GroupVariance reads no teacher"):
+        go("gvpo", "a", "distillation.enabled=true", f"distillation.teacher_models.t.model_path={tiny()}")
 
 
 def test_each_is_under_100_lines():

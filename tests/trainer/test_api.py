@@ -5,6 +5,7 @@ import os
 import sys
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -83,6 +84,37 @@ def test_a_callback_sees_everything_and_stops_a_run_that_then_resumes(tiny):
     resumed, whole = go(watch, **name), go()
     assert events[4] == ("step", 2) and resumed.folder != whole.folder
     assert same_weights(resumed.load_model(), whole.load_model())
+
+
+def test_trls_own_rewards_work_and_nan_does_not_apply(tiny):
+    from trl.rewards import get_soft_overlong_punishment
+
+    def unknown(completions, **_):
+        return [float("nan")] * len(completions)
+
+    functions, weights = [get_soft_overlong_punishment(8, 4), unknown], np.array([2.0, 1.0])
+    record = hybridrl.train(tiny(), ROWS, reward_funcs=functions, reward_weights=weights, config=RL).metrics[0]
+    assert (record["critic/score/min"], record["response_length/max"]) == (-2, 8)
+
+
+def test_a_resume_notices_another_value_in_a_closure(tiny):
+    def go(factor):
+        config = RL | {"trainer.experiment_name": "mine", "trainer.total_training_steps": factor}
+        hybridrl.train(tiny(), ROWS, reward_funcs=lambda solution_str: factor * len(solution_str), config=config)
+
+    go(1)
+    with pytest.raises(hybridrl.errors.HybridRLError, match="reward"):
+        go(2)
+
+
+def test_a_reward_model_cuts_long_pairs_and_scores_a_padded_batch(tiny):
+    config = HERE | {"data": {"max_length": 40, "truncation": "right", "train_batch_size": 6}}
+    result = hybridrl.rm(tiny(pad_token_id=None), PAIRS, config=config)
+    assert result.metrics[0]["train/trained_tokens"] == 12
+    assert result.load_model()(**tiny_tokenizer()(["a", "bc"], padding=True, return_tensors="pt")).logits.shape == (
+        2,
+        1,
+    )
 
 
 def test_a_model_is_there_though_the_checkpoint_holds_none(tiny):

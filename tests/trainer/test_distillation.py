@@ -1,13 +1,18 @@
 """Distillation, against plain loops."""
 
+import json
+
 import pytest
 import torch
 
+from hybridrl import DataProto
 from hybridrl.config import ConfigError, load_config
+from hybridrl.config.sections.distillation import TeacherConfig
+from hybridrl.experience.served_teacher import ServedTeacher
 from hybridrl.trainer import PPOTrainer
 from tests.oracle import relative_error
-from tests.replay import ON_TWO, PLAIN, assert_same_change, distributions, keeping, load, log_probs, replay
-from tests.runs import on_pool, overrides, train
+from tests.replay import ON_TWO, PLAIN, assert_same_change, distributions, keeping, load, log_probs, replay, samples_of
+from tests.runs import Recording, on_pool, overrides, train
 
 LOSS = "distillation.distillation_loss"
 
@@ -93,3 +98,32 @@ def test_a_loss_that_ignores_the_teacher_is_refused(tmp_path, tiny, teachers):
 def test_a_dry_run_plans_the_teachers(tmp_path, tiny, teachers, capsys):
     PPOTrainer(load_config(overrides(tmp_path, tiny(), [*taught_by(teachers), "trainer.dry_run=true"]))).fit()
     assert "teacher_flat" in capsys.readouterr().out
+
+
+def test_any_column_can_choose_the_teacher_whose_temperature_is_1(tmp_path, tiny, teachers):
+    def go(column):
+        words = [*taught_by(teachers), f"distillation.teacher_key={column}", "rollout.temperature=0.5"]
+        config = load_config(overrides(tmp_path, tiny(), [*words, "trainer.total_training_steps=1"]))
+        row = {"prompt": "Hi", "data_source": "letters", "reward_model": {}, "extra_info": {}, "ability": "flat"}
+        (tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * 5)
+        Recording(config).fit()
+
+    with pytest.raises(ConfigError, match="no column abilty"):
+        go("abilty")
+    go("ability")
+    sample = samples_of(Recording.seen)[0]
+    expected = log_probs(load(teachers["flat"]), sample).tolist()
+    assert Recording.seen["teacher_log_probs"][0, : len(expected)].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_servers_tokens_beyond_the_tokenizer_have_no_weight(monkeypatch):
+    async def answer(*_):
+        found = {"7": {"logprob": -3.0}, "300": {"logprob": -0.1}, "9": {"logprob": -1.0}}
+        return {"choices": [{"prompt_logprobs": [None, found]}]}
+
+    teacher = ServedTeacher("t", TeacherConfig(url="http://127.0.0.1:1"), 1, 259)
+    monkeypatch.setattr(teacher, "_post", answer)
+    tokens = {"prompts": [[5]], "responses": [[7]], "attention_mask": [[1, 1]], "response_mask": [[1]]}
+    taught = teacher.teach(DataProto.from_dict({name: torch.tensor(rows) for name, rows in tokens.items()}), 2)
+    assert taught["candidate_ids"][0].tolist() == [[0, 9]] and taught["teacher_log_probs"].tolist() == [[-3]]
+    assert torch.tensor(taught["teacher_topk_log_probs"][0]).exp()[0].tolist() == pytest.approx([0, 0.3679], abs=1e-4)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -51,3 +53,30 @@ def test_cfg_job_prints_each_config_and_trains_nothing(tmp_path, tiny, capsys):
     assert [config["data"]["system_prompt"] for config in configs] == ["../a b", "it's"]
     folders = {config["trainer"]["default_local_dir"].removeprefix(f"{tmp_path}/run/") for config in configs}
     assert len(folders) == 2 and not any("/" in folder for folder in folders) and not (tmp_path / "run").exists()
+
+
+def test_no_two_runs_write_to_one_place(tmp_path, tiny, capsys):
+    shared = f"""
+        trainer.default_hdfs_dir={tmp_path}/far trainer.timeline_file=t.json trainer.push_to_hub=me/x
+        trainer.launcher=ray trainer.best_metric=critic/score/mean buffer.backend=sql buffer.path=b.db
+    """
+    words = [word for word in overrides(tmp_path, tiny(), shared.split()) if "default_local_dir" not in word]
+    for swept in ("trainer.experiment_name=a,b", "trainer.seed=1,2"):
+        run(argv=["--cfg", "job", "-m", *words, swept])
+        one, other = yaml.safe_load_all(capsys.readouterr().out)
+        keys = "default_local_dir", "experiment_name", "default_hdfs_dir", "timeline_file", "push_to_hub"
+        assert all(one["trainer"][key] != other["trainer"][key] for key in keys)
+    assert (one["buffer"]["path"], one["trainer"]["push_to_hub"]) == ("b-seed=1.db", "me/x-seed-1")
+
+
+def test_each_run_imports_its_own_rewards_modules(tmp_path, tiny):
+    for number in (1, 2):
+        (folder := tmp_path / f"v{number}").mkdir()
+        (folder / "sweep_helper.py").write_text(f"VALUE = {number}")
+        (folder / "r.py").write_text(
+            "from sweep_helper import VALUE\ndef compute_score(completions): return [VALUE] * len(completions)"
+        )
+    paths = f"custom_reward_function.path={tmp_path}/v1/r.py,{tmp_path}/v2/r.py"
+    run(argv=["-m", *overrides(tmp_path, tiny(), [paths, "actor.entropy_coeff=0.1", "trainer.total_training_steps=1"])])
+    records = [json.loads(file.read_text()) for file in tmp_path.glob("run/*/metrics.jsonl")]
+    assert sorted(record["critic/score/mean"] for record in records) == [1, 2]

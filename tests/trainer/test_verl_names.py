@@ -74,6 +74,7 @@ def test_the_estimators_have_verls_names_and_arguments():
         ("geo3k.compute_score", ("4", "4", False, 0.5), 0.5),
         ("search_r1_like_qa_em.compute_score", ("<answer>Rome</answer>", {"target": ["rome"]}), 1),
         ("search_r1_like_qa_em.compute_score", ("<answer>Bonn</answer>", {"target": ["rome"]}, "strict", 0.2), 0.2),
+        ("search_r1_like_qa_em.compute_score", ("Bonn", {"target": ["rome"]}, "strict", 0.2), 0),
     ],
 )
 def test_the_scorers_have_verls_modules_and_arguments(name, arguments, expected):

@@ -130,7 +130,8 @@ class ClassifierEncoder(Encoder):
 
     def _encode(self, example: Example, kwargs: dict[str, Any]) -> list[tuple[list[int], list[bool]]]:
         texts = (classifier_tokens(self._tokenizer, example.prompt, reply, self._pad, "") for reply in example.replies)
-        return [([*ids, 0], [False] * len(ids) + [True]) for ids in texts]
+        room = self._config.max_length - 1 if self._config.truncation == "right" else None  # The placeholder stays.
+        return [([*ids[:room], 0], [False] * len(ids[:room]) + [True]) for ids in texts]
 
 
 def _leaves_out(reply: list[Message] | str) -> bool:

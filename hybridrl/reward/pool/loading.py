@@ -4,7 +4,9 @@ import dis
 import inspect
 import os
 import re
+import sys
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from hybridrl.runtime.source_code import Sources, fix_imports, read_sources
 from hybridrl.runtime.user_code import no_file, no_function, run_file
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_LAST_LOAD = ExitStack()
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,9 @@ def describe(error: BaseException) -> str:
 def load_function(path: Path, name: str, code: Sources) -> RewardFunction:
     if not code:
         raise RewardError(no_file("custom_reward_function.path", path))
-    fix_imports(code)
+    _LAST_LOAD.close()  # The driver loads one for each run, and the next run's file may have modules of the same names.
+    _LAST_LOAD.callback(fix_imports(code))
+    _LAST_LOAD.callback(_leave_search_path, str(path.parent), sys.path.count(str(path.parent)))
     try:
         module = run_file(path, next(iter(code.values())))
     except BaseException as error:
@@ -116,6 +121,11 @@ def load_function(path: Path, name: str, code: Sources) -> RewardFunction:
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise RewardError(no_function("custom_reward_function.name", path, name, names))
     return function
+
+
+def _leave_search_path(folder: str, count_before: int) -> None:
+    if sys.path.count(folder) > count_before:
+        sys.path.remove(folder)
 
 
 def _check_signatures(functions: dict[str, RewardFunction], kwargs: dict[str, Any]) -> None:
