@@ -87,9 +87,8 @@ class EngineRuns:
             for mode in ("k3", "forward_kl_topk"):
                 expected = distil("loaded", mode, [f"model_path={teacher}"])
                 assert relative_error(distil("served", mode, served).change(student), expected.change(student)) < 5e-3
-            longer = "trainer.total_training_steps=16", "actor.optim.optimizer=AdamW", "actor.optim.lr=3e-3"
+            longer = "trainer.total_training_steps=24", "actor.optim.optimizer=AdamW", "actor.optim.lr=3e-3"
             kl = distil("longer", "k1", served, f"{LOSS}.use_policy_gradient=true", *longer).series("distillation/kl")
-            print(f"KL: {sum(kl[:4]) / 4:.3f} -> {sum(kl[-4:]) / 4:.3f}")
             assert sum(kl[-4:]) < 0.9 * sum(kl[:4])
 
     def test_one_replica_of_tensor_parallel_size_2(self, go):

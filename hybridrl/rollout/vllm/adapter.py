@@ -118,7 +118,7 @@ class VLLMAdapter(EngineAdapter):
                 "top_k": params.top_k,
                 "top_p": params.top_p,
                 "seed": int(request.seed),
-                "logprobs": request.topk and request.topk + 1,
+                "logprobs": request.topk,
                 "logit_bias": self._padding_bias or None,
                 "ignore_eos": True,
                 "stop_token_ids": list(params.stop_token_ids),
@@ -145,7 +145,7 @@ class VLLMAdapter(EngineAdapter):
         )
         for entry in choice["logprobs"]["content"] if request.topk else ():
             # The sampled token comes first, whatever its rank.
-            found = {int(str(top["token"]).removeprefix("token_id:")): top["logprob"] for top in entry["top_logprobs"]}
+            found = {top["token_id"]: top["logprob"] for top in entry["top_logprobs"]}
             result.likeliest.append(sorted(found.items(), key=lambda pair: -pair[1])[: request.topk])
         if request.with_routing and choice["routed_experts"]:
             experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)

@@ -60,7 +60,7 @@ def test_a_loss_on_hidden_states_and_the_likeliest_tokens(tmp_path, model, ray_p
 
 @pytest.mark.parametrize("mode", ["forward_kl_topk", "full"])
 def test_distillation_from_two_teachers(tmp_path, model, ray_pool, mode):
-    path, settings = model("llama"), taught_by({"letters": model("qwen3_moe"), "flat": model("llama")}, mode)
+    path, settings = model("llama"), taught_by({"letters": model("qwen3_moe"), "flat": model("qwen2")}, mode)
     layout = "actor.strategy=megatron", "actor.megatron.tensor_model_parallel_size=2"
     expected = train(tmp_path / "fsdp", path, *settings)
     actual = train(tmp_path / "megatron", path, *settings, *ON_TWO, *layout, trainer=on_pool(ray_pool(2)))

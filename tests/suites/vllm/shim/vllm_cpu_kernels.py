@@ -134,6 +134,14 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, apply_te
 
 
 @kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, slots, computed, tokens):
+    """The token after each one that is computed now."""
+    lengths = starts.diff().tolist()
+    rows = [tokens[slot, computed[slot] + 1 :][:length] for slot, length in zip(slots.tolist(), lengths, strict=False)]
+    return torch.cat(rows).long()
+
+
+@kernel
 def get_scheduler_metadata(*args):
     """Deals attention out to threads."""
     return torch.empty(0)
