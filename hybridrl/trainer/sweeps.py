@@ -64,12 +64,12 @@ def expand(argv: Sequence[str], load: Callable[[Sequence[str]], Config]) -> dict
         raise ConfigError(f"-m takes keys with several values, such as trainer.seed=1,2, for 1 to {MAX_RUNS} runs.")
     lines = [list((dict(enumerate(argv)) | dict(zip(swept, own, strict=True))).values()) for own in combinations]
     configs, labels = list(map(load, lines)), list(map(_label, combinations))
-    # The quick start's name changes by the second, so names that were not swept are taken from the first run.
-    named = any(re.search(r"(_name|default_local_dir)=", word) for word in combinations[0])
+    # The quick start names a run by the time, which differs between these.
+    timed = re.fullmatch(r"\d{8}-\d{6}-\d+", configs[0].trainer.experiment_name)
     places = [config.loaded for config in configs]
     for key, joint in _PLACES.items():
         values = [own.get(key) for own in places]
-        if not named and key in _NAMES:
+        if timed and key in _NAMES and not any(word.lstrip("+").startswith(key) for word in combinations[0]):
             values = values[:1] * len(values)
         if len(set(values)) == len(values) or not all(values):
             continue

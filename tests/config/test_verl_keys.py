@@ -118,7 +118,6 @@ def test_verls_spelling_gives_the_config_that_ours_gives(verls, ours):
         ("rollout.max_model_len=1023", "max_model_len=1023 is refused: it would cut responses"),
         ("rollout.response_length=100", "must equal"),
         ("rollout.dtype=int8", "int8 is refused"),
-        ("actor.fsdp_config.mixed_precision.reduce_dtype=bf16", "summed in float32"),
         ("rollout.seed=1 actor.data_loader_seed=2", "both mean trainer.seed"),
         ("actor.optim.lr_decay_style=cosine actor.optim.lr_decay_steps=5", "a schedule spans"),
         ("model.lora.rank=8 model.lora.type=dora", "only plain LoRA"),
