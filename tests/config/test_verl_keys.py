@@ -192,4 +192,5 @@ def test_the_page_names_only_what_trl_and_verl_have():
     for (module, *names), _ in rows("Imports") if importlib.util.find_spec("verl") else ():
         path = installed("verl").parent / module.replace(".", "/")
         files = list(path.glob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
-        assert all(re.search(rf"(def|class) {name}\b", "".join(map(Path.read_text, files))) for name in names), module
+        source, modules = "".join(map(Path.read_text, files)), {each.stem for each in path.glob("*")}
+        assert all(name in modules or re.search(rf"(def|class) {name}\b", source) for name in names), module
