@@ -4,9 +4,7 @@ import json
 import os
 import sys
 
-import datasets
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -50,8 +48,12 @@ def same(result, run):
     return all(torch.allclose(weights[name], weight, atol=1e-6) for name, weight in run.weights().items())
 
 
-@pytest.mark.parametrize("form", [list, pd.DataFrame, datasets.Dataset.from_list])
+@pytest.mark.parametrize("form", ["list", "pandas", "datasets"])
 def test_it_is_the_command_lines_run(tmp_path, tiny, form):
+    if form == "pandas":
+        form = pytest.importorskip(form).DataFrame
+    else:
+        form = list if form == "list" else pytest.importorskip(form).Dataset.from_list
     model = load(tiny()) if form is list else tiny()
     result = hybridrl.train(model, form(ROWS), reward_funcs=[letters, flat], reward_weights=[2, 1], config=RL)
     assert same(result, train(tmp_path / "cli", tiny())) and not same_weights(result.load_model(), load(tiny()))
@@ -87,7 +89,7 @@ def test_a_callback_sees_everything_and_stops_a_run_that_then_resumes(tiny):
 
 
 def test_trls_own_rewards_work_and_nan_does_not_apply(tiny):
-    from trl.rewards import get_soft_overlong_punishment
+    get_soft_overlong_punishment = pytest.importorskip("trl.rewards").get_soft_overlong_punishment
 
     def unknown(completions, **_):
         return [float("nan")] * len(completions)

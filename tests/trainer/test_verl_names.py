@@ -78,5 +78,6 @@ def test_the_estimators_have_verls_names_and_arguments():
     ],
 )
 def test_the_scorers_have_verls_modules_and_arguments(name, arguments, expected):
+    pytest.importorskip("math_verify")
     module, function = name.split(".")
     assert getattr(importlib.import_module(f"hybridrl.reward.reward_score.{module}"), function)(*arguments) == expected
