@@ -7,13 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from hybridrl.agent.loops import AGENT_LOOPS, SINGLE_TURN, TOOL_AGENT, AgentLoop
 from hybridrl.agent.tools.toolbox import Toolbox
 from hybridrl.config import Config, ConfigError
-from hybridrl.config.files import read_yaml
+from hybridrl.config.files import read_resolved
 from hybridrl.errors import did_you_mean
 from hybridrl.runtime.user_code import import_file, load_named
 
@@ -41,12 +38,8 @@ def _registered_by(path: Path, modified: int) -> dict[str, type[AgentLoop]]:
 
 def _listed_in(file: Path) -> dict[str, tuple[Any, dict[str, Any]]]:
     """The class and the arguments of each loop in verl's file."""
-    try:
-        entries: Any = OmegaConf.to_container(OmegaConf.create(read_yaml(file, list)), resolve=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{file}: {str(error).splitlines()[0]}") from None
     loops = {}
-    for number, entry in enumerate(entries, 1):
+    for number, entry in enumerate(read_resolved(file, list), 1):
         where = f"{file}, loop {number}"
         if not (isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "_target_"))):
             raise ConfigError(f"{where} needs a name and a _target_.")

@@ -20,6 +20,14 @@ MAX_FILE_BYTES = 1 << 20
 _UNREADABLE = (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError)
 
 
+def read_resolved(file: Path, kind: type = dict) -> Any:
+    """With the values that its `${...}` refer to."""
+    try:
+        return OmegaConf.to_container(OmegaConf.create(read_yaml(file, kind)), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{file}: {str(error).splitlines()[0]}") from None
+
+
 def read_yaml(file: Path, kind: type = dict) -> Any:
     try:
         if file.stat().st_size > MAX_FILE_BYTES:

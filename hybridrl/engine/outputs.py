@@ -1,7 +1,9 @@
 """A language model's outputs from its last hidden states, and their way into a loss or back to the driver."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +21,14 @@ WIDE = ("hidden_states", "topk_ids", "topk_log_probs", "candidate_log_probs")
 TOKEN_OUTPUTS = (*OF_THE_SOFTMAX, "kl", *WIDE, PROMPT_STATES)
 
 
-class Places(NamedTuple):
+@dataclass(frozen=True)
+class Places:
     """Where a micro-batch's rows lie among the states that this rank holds."""
 
     rows: Sequence[Row]
     paths: Sequence[np.ndarray]  # For each row's tokens. A negative entry is another rank's.
 
+    @cached_property
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The states that predict a scored token, and which of all scored tokens those are."""
         pairs = zip(self.rows, self.paths, strict=True)
@@ -35,19 +39,19 @@ class Places(NamedTuple):
         """This rank's part of an output, as `(rows, width, ...)`."""
         if name == PROMPT_STATES:
             return flat
-        slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])[self.scored()[1]]
+        slots = np.concatenate([i * width + row.scored for i, row in enumerate(self.rows)])[self.scored[1]]
         blank = flat.new_zeros(len(self.rows) * width, *flat.shape[1:])
         return blank.index_put_((to_device(slots, flat.device),), flat).unflatten(0, (len(self.rows), width))
 
     def targets(self) -> np.ndarray:
-        return np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])[self.scored()[1]]
+        return np.concatenate([row.tokens[row.prompt_length + row.scored] for row in self.rows])[self.scored[1]]
 
 
 def token_outputs(
     head: Readout, places: Places, names: Sequence[str], other: Readout | None, softmax: type[Softmax] = Softmax
 ) -> dict[str, torch.Tensor]:
     """For each scored token. `head` has the states of all tokens."""
-    hidden, rows, (sources, own) = head.states, places.rows, places.scored()
+    hidden, rows, (sources, own) = head.states, places.rows, places.scored
     index, flat = to_device(sources, hidden.device), {}
     asked = {"log_probs": places.targets()[:, None]}
     if {"topk_ids", "topk_log_probs"} & set(names):

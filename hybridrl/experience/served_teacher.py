@@ -17,7 +17,6 @@ from hybridrl.protocol import DataProto
 from hybridrl.protocol.columns import Ragged, width_of
 from hybridrl.runtime import redaction
 from hybridrl.runtime.threads import run_to_end
-from hybridrl.workers.base import objects
 from hybridrl.workers.ref_policy import TEACHER_COLUMNS
 
 _AT_ONCE, _TRIES = 64, 4
@@ -64,7 +63,7 @@ class ServedTeacher:
         result = DataProto()
         result[TEACHER_COLUMNS[0]] = Ragged.from_rows([row[0] for row in rows], width, dtype=torch.float32)
         for part in (1, 2) if topk else ():
-            result[TEACHER_COLUMNS[part]] = objects([row[part] for row in rows])
+            result[TEACHER_COLUMNS[part]] = [row[part] for row in rows]
         return result
 
     def _session(self) -> aiohttp.ClientSession:

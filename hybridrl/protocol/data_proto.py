@@ -80,11 +80,7 @@ class DataProto:
     def from_tensordict(cls, tensor_dict: TensorDictBase, meta_info: Mapping[str, Any] | None = None) -> DataProto:
         """A stack of objects is a column, and a single object goes into `meta_info`."""
         entries, info = dict(tensor_dict.items()), dict(meta_info or {})
-        others = {
-            key: np.fromiter(stack.tolist(), object, len(stack))
-            for key, stack in entries.items()
-            if isinstance(stack, NonTensorStack)
-        }
+        others = {key: stack.tolist() for key, stack in entries.items() if isinstance(stack, NonTensorStack)}
         info |= {key: value.data for key, value in entries.items() if isinstance(value, NonTensorData)}
         kinds = NonTensorStack, NonTensorData
         return cls.from_dict({k: v for k, v in entries.items() if not isinstance(v, kinds)}, others, info)

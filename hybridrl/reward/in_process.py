@@ -124,9 +124,10 @@ class Caller:
     def _call_all(self, function: RewardFunction, calls: list[dict[str, Any]]) -> list[Any]:
         """What each call returns, or a `Score` with its error."""
         results: list[Any] = []
+        names = accepted(function, calls[0] | self._kwargs) if calls else []  # All have the same keys.
         for given in (call | self._kwargs for call in calls):
             try:
-                results.append(function(**{name: given[name] for name in accepted(function, given)}))
+                results.append(function(**{name: given[name] for name in names}))
             except Exception as error:
                 results.append(Score(None, error=describe(error)))
         return self._thread.submit(_awaited(results)).result() if any(map(inspect.isawaitable, results)) else results

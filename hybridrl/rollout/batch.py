@@ -53,7 +53,7 @@ def results_to_batch(
     if topk:
         pairs = [np.array(r.likeliest, np.float64).reshape(-1, topk, 2) for r in results]
         for side, (name, dtype) in enumerate(TOPK_COLUMNS.items()):
-            others[name] = np.fromiter((row[..., side].astype(dtype) for row in pairs), object, len(pairs))
+            others[name] = [row[..., side].astype(dtype) for row in pairs]
     if routed := [r.routed_experts for r in results if r.routed_experts is not None]:
         # A request that was aborted before its first token has routed none.
         chosen = (routed[0][:0] if r.routed_experts is None else r.routed_experts for r in results)

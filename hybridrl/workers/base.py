@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from hybridrl.config import Config, ConfigError, TrainedRoleConfig
@@ -32,11 +31,6 @@ from hybridrl.workers.loss_scale import LossScale
 
 _WORKER_STATE: dict[str, Any] = {"kind": "worker's state", "version": 1}
 _LOSS_SCALE = "float16 loss scale"
-
-
-def objects(rows: Sequence[Any]) -> np.ndarray:
-    """A column of arrays, also if they all have one shape."""
-    return np.fromiter(rows, object, len(rows))
 
 
 def engine_class(strategy: str) -> Any:
@@ -105,7 +99,7 @@ class ModelWorker(Worker):
         self.offload()
         result = DataProto()
         for column, name in names.items():
-            result[column] = outputs[name] if torch.is_tensor(outputs[name]) else objects(outputs[name])
+            result[column] = outputs[name]
         return result
 
     @register(Dispatch.DP_COMPUTE_PROTO, blocking=False, reads=TOKEN_COLUMNS, stores=["ref_log_prob"])

@@ -7,13 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from hybridrl.agent.tools.base import BaseTool, OpenAIFunctionToolSchema
 from hybridrl.agent.tools.functions import functions_in, makers_of
 from hybridrl.agent.tools.mcp import McpServer
-from hybridrl.config.files import read_yaml
+from hybridrl.config.files import read_resolved
 from hybridrl.config.sections.agent import MultiTurnConfig
 from hybridrl.errors import ConfigError, did_you_mean
 from hybridrl.runtime.user_code import load_named
@@ -41,10 +38,7 @@ class Toolbox:
             raise
 
     def _read(self, file: Path, timeout: float) -> None:
-        try:
-            tree: Any = OmegaConf.to_container(OmegaConf.create(read_yaml(file)), resolve=True)
-        except OmegaConfBaseException as error:
-            raise ConfigError(f"{file}: {str(error).splitlines()[0]}") from None
+        tree = read_resolved(file)
         if not isinstance(entries := tree.get("tools"), list) or not all(isinstance(e, dict) for e in entries):
             raise ConfigError(f"{file} must hold a list under `tools:`, whose entries have a class_name or an mcp.")
         for number, entry in enumerate(entries, 1):

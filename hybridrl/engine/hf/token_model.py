@@ -98,7 +98,7 @@ class TokenModel(nn.Module):
         inputs, paths, stretch = layout.inputs, layout.paths, layout.stretch
         own = [np.where(stretch.holds(path), path - stretch.start, -1) for path in paths] if stretch else paths
         places = Places(rows, own)
-        sources = places.scored()[0]
+        sources = places.scored[0]
         if "readout" in outputs:
             return {"readout": self._readout(self._hidden(inputs), sources)}
         names = [name for name in outputs if name != ROUTING]
@@ -186,7 +186,7 @@ class TokenModel(nn.Module):
         for name in set(outputs) & set(lacking):
             raise HybridRLError(f"The output {name} needs a decoder-only model for which use_fused_kernels works.")
         if not self.chunked_head:
-            sources, targets = places.scored()[0], places.targets()
+            sources, targets = places.scored[0], places.targets()
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
             logits = logits[self._tensor(sources), : self.logit_map.vocab_size]
             log_p = (logits.float() / self.logit_map.temperature).log_softmax(-1)

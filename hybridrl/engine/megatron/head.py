@@ -34,14 +34,14 @@ class OutputHead:
         if self.kind == "tokens":
             flat = token_outputs(Readout(hidden, weight, None, self.logit_map), places, outputs, other)
         else:
-            logits = F.linear(hidden[micro.tensor(places.scored()[0])], weight).float()
+            logits = F.linear(hidden[micro.tensor(places.scored[0])], weight).float()
             flat = {"values": logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self.label]}
         placed = {name: places.spread(name, flat[name], width) for name in outputs}
         return {name: sum_parts(part, group) if group.size() > 1 else part for name, part in placed.items()}
 
     def readout(self, hidden: torch.Tensor, micro: MicroBatch) -> Readout:
         """What another model's head takes as `other`, for the output `kl`."""
-        states = self._gathered(hidden)[micro.tensor(micro.places().scored()[0])]
+        states = self._gathered(hidden)[micro.tensor(micro.places().scored[0])]
         return Readout(states, self.chunk.head_weight, None, self.logit_map)
 
     def _gathered(self, hidden: torch.Tensor) -> torch.Tensor:
